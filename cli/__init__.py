@@ -1,0 +1,1 @@
+"""The `a2ad` command."""

@@ -1,0 +1,45 @@
+"""Finds the command that was asked for and imports only that one, so that the rest start fast."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+# name: (module:function, summary)
+COMMANDS = {
+    "serve": ("serve:serve", "Serve agents over gRPC, JSON-RPC and HTTP+JSON."),
+    "card": ("card:card", "Show the card of a running agent or of a local file."),
+    "send": ("send:send", "Send a message and follow its task."),
+    "get": ("tasks:get", "Show one task."),
+    "list": ("tasks:list_tasks", "List your tasks."),
+    "watch": ("send:watch", "Follow a task that is under way."),
+    "cancel": ("tasks:cancel", "Cancel a task."),
+    "keygen": ("keygen:keygen", "Make a signing key or an API key."),
+    "dead-letters": ("dead_letters:dead_letters", "Show, or retry, what failed."),
+    "purge": ("upkeep:purge", "Delete one caller's data."),
+    "backup": ("upkeep:backup", "Copy a SQLite store, even while it is served."),
+    "copy-store": ("copy_store:copy_store", "Copy a SQLite store into PostgreSQL."),
+}
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Serve and call agents on the Agent2Agent protocol.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for name, (target, summary) in COMMANDS.items():
+        if sys.argv[1:2] == [name]:
+            module, _, function = target.partition(":")
+            app.command(name)(getattr(import_module(f"a2ad.cli.{module}"), function))
+        else:
+            app.command(name, help=summary)(lambda: None)
+    try:
+        app(prog_name="a2ad")
+    except Exception as error:
+        from a2ad.core.errors import SetupError
+
+        if not isinstance(error, SetupError):
+            raise
+        sys.exit(f"a2ad: {error}")

@@ -1,0 +1,1 @@
+"""The client for any A2A server."""

@@ -1,0 +1,1 @@
+"""The protocol without I/O: what the server and the client share."""

@@ -1,0 +1,18 @@
+"""The names that a2ad adds to the protocol."""
+
+SCHEMAS = "urn:a2ad:schemas:v1"
+"""Params: `{"skills": {skill id: {"input": JSON Schema, "output": JSON Schema}}}`."""
+
+DEDUPE = "urn:a2ad:dedupe:v1"
+"""Params: `{"windowSeconds": n, "skills": [the ids of the skills that it holds for]}`."""
+
+RESUME = "urn:a2ad:resume:v1"
+"""A subscribe that carries LAST_EVENT_ID gets exactly the events after that one."""
+
+LAST_EVENT_ID = "last-event-id"
+
+FIRST_EVENT_ID = "a2ad-first-event-id"
+"""gRPC initial metadata: the id of a stream's first event. Each later id is one higher."""
+
+SKILL_ID = "skillId"
+"""The key, in message or request metadata, that picks a skill."""

@@ -1,0 +1,79 @@
+"""A task's states, the moves between them, and how events add up to a task.
+
+No I/O and no clock: the same events always give the same task.
+"""
+
+from a2ad.generated import a2a_pb2 as pb
+
+SUBMITTED = pb.TASK_STATE_SUBMITTED
+WORKING = pb.TASK_STATE_WORKING
+INPUT_REQUIRED = pb.TASK_STATE_INPUT_REQUIRED
+AUTH_REQUIRED = pb.TASK_STATE_AUTH_REQUIRED
+COMPLETED = pb.TASK_STATE_COMPLETED
+FAILED = pb.TASK_STATE_FAILED
+CANCELED = pb.TASK_STATE_CANCELED
+REJECTED = pb.TASK_STATE_REJECTED
+
+ACTIVE: frozenset[int] = frozenset({SUBMITTED, WORKING})
+PARKED: frozenset[int] = frozenset({INPUT_REQUIRED, AUTH_REQUIRED})
+TERMINAL: frozenset[int] = frozenset({COMPLETED, FAILED, CANCELED, REJECTED})
+AT_REST = PARKED | TERMINAL
+UNFINISHED = ACTIVE | PARKED
+STATES = ACTIVE | AT_REST
+
+# An answer returns a parked task to SUBMITTED only when there is no room to run it yet.
+MOVES: dict[int, frozenset[int]] = {
+    SUBMITTED: frozenset({WORKING, FAILED, CANCELED}),
+    WORKING: AT_REST | {WORKING},
+    **dict.fromkeys(PARKED, ACTIVE | {FAILED, CANCELED}),
+    **dict.fromkeys(TERMINAL, frozenset()),
+}
+
+
+def state_name(state: int) -> str:
+    """Such as `INPUT_REQUIRED`."""
+    return pb.TaskState.Name(state).removeprefix("TASK_STATE_")
+
+
+class Fold:
+    """Builds a task from its events, in place, at a cost that depends on the event alone."""
+
+    __slots__ = ("_artifacts", "task")
+
+    def __init__(self, task: pb.Task) -> None:
+        self._start_from(task)
+
+    def _start_from(self, task: pb.Task) -> None:
+        self.task = task
+        self._artifacts = {artifact.artifact_id: artifact for artifact in task.artifacts}
+
+    def apply(self, event: pb.StreamResponse) -> None:
+        kind = event.WhichOneof("payload")
+        if kind == "artifact_update":
+            self._add_chunk(event.artifact_update)
+        elif kind == "status_update":
+            status = event.status_update.status
+            self.task.status.CopyFrom(status)
+            # Questions are part of the conversation; progress notes are not.
+            if status.state in PARKED and status.HasField("message"):
+                self.task.history.append(status.message)
+        elif kind == "task":
+            task = pb.Task()
+            task.CopyFrom(event.task)
+            self._start_from(task)
+
+    def _add_chunk(self, update: pb.TaskArtifactUpdateEvent) -> None:
+        chunk = update.artifact
+        artifact = self._artifacts.get(chunk.artifact_id)
+        if artifact is None:
+            artifact = self._artifacts[chunk.artifact_id] = self.task.artifacts.add()
+            artifact.CopyFrom(chunk)
+        elif not update.append:
+            artifact.CopyFrom(chunk)
+        elif not is_closing_marker(update):
+            artifact.MergeFrom(chunk)
+
+
+def is_closing_marker(update: pb.TaskArtifactUpdateEvent) -> bool:
+    """Whether this chunk only says "no more": the protocol wants a part even then."""
+    return update.last_chunk and update.append and update.artifact.parts == [pb.Part(text="")]

@@ -1,0 +1,159 @@
+"""What makes a request well formed, on every binding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import Message
+
+from a2ad.generated import a2a_pb2 as pb
+
+from . import values
+from .errors import invalid
+
+MAX_PAGE_SIZE = 100
+_TIMESTAMP_SECONDS = range(-62_135_596_800, 253_402_300_800)
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    request_bytes: int = 16 * 2**20
+    depth: int = values.MAX_DEPTH
+    parts: int = 1000
+    """Also bounds the other lists of a request."""
+    id_length: int = 256
+    task_bytes: int = 128 * 2**20
+
+
+def check_request(request: Message, limits: Limits) -> None:
+    """Raise InvalidParams, naming the field, if `request` is malformed."""
+    _CHECKS[type(request)](request, limits)
+
+
+def check_part(part: pb.Part, path: str, depth: int = values.MAX_DEPTH) -> None:
+    kind = part.WhichOneof("content")
+    if kind is None:
+        raise invalid(path, "must have one of text, raw, url or data")
+    if kind == "data":
+        values.check(part.data, f"{path}.data", depth)
+    elif kind == "url" and not part.url:
+        raise invalid(f"{path}.url", "is empty")
+    if part.HasField("metadata"):
+        values.check(part.metadata, f"{path}.metadata", depth)
+
+
+def _check_id(value: str, path: str, limits: Limits, required: bool = False) -> None:
+    if not value:
+        if required:
+            raise invalid(path, "is required")
+    elif len(value) > limits.id_length:
+        raise invalid(path, f"is longer than the limit of {limits.id_length} characters")
+    elif "\0" in value:
+        raise invalid(path, "must not contain NUL")
+
+
+def _check_count(count: int, path: str, limits: Limits) -> None:
+    if count > limits.parts:
+        raise invalid(path, f"has {count} items; the limit is {limits.parts}")
+
+
+def _check_history_length(length: int, path: str = "historyLength") -> None:
+    if length < 0:
+        raise invalid(path, "must not be negative")
+
+
+def _check_message(message: pb.Message, limits: Limits) -> None:
+    _check_id(message.message_id, "message.messageId", limits, required=True)
+    _check_id(message.context_id, "message.contextId", limits)
+    _check_id(message.task_id, "message.taskId", limits)
+    if message.role not in (pb.ROLE_USER, pb.ROLE_AGENT):
+        raise invalid("message.role", "must be ROLE_USER or ROLE_AGENT")
+    parts = message.parts
+    if not parts:
+        raise invalid("message.parts", "must have at least one part")
+    _check_count(len(parts), "message.parts", limits)
+    for index, part in enumerate(parts):
+        check_part(part, f"message.parts[{index}]", limits.depth)
+    if message.HasField("metadata"):
+        values.check(message.metadata, "message.metadata", limits.depth)
+    if references := message.reference_task_ids:
+        _check_count(len(references), "message.referenceTaskIds", limits)
+        for index, task_id in enumerate(references):
+            _check_id(task_id, f"message.referenceTaskIds[{index}]", limits)
+
+
+def _check_send(request: pb.SendMessageRequest, limits: Limits) -> None:
+    if not request.HasField("message"):
+        raise invalid("message", "is required")
+    _check_message(request.message, limits)
+    if request.HasField("metadata"):
+        values.check(request.metadata, "metadata", limits.depth)
+    if not request.HasField("configuration"):
+        return
+    configuration = request.configuration
+    _check_history_length(configuration.history_length, "configuration.historyLength")
+    modes = configuration.accepted_output_modes
+    _check_count(len(modes), "configuration.acceptedOutputModes", limits)
+    for index, mode in enumerate(modes):
+        _check_id(mode, f"configuration.acceptedOutputModes[{index}]", limits)
+    if configuration.HasField("task_push_notification_config"):
+        config = configuration.task_push_notification_config
+        _check_webhook(config, limits, "configuration.taskPushNotificationConfig.")
+
+
+def _check_webhook(config: pb.TaskPushNotificationConfig, limits: Limits, prefix: str = "") -> None:
+    _check_id(config.task_id, f"{prefix}taskId", limits, required=not prefix)
+    _check_id(config.id, f"{prefix}id", limits)
+    if not config.url:
+        raise invalid(f"{prefix}url", "is required")
+
+
+def _check_task_id(request: pb.SubscribeToTaskRequest, limits: Limits) -> None:
+    _check_id(request.id, "id", limits, required=True)
+
+
+def _check_get(request: pb.GetTaskRequest, limits: Limits) -> None:
+    _check_id(request.id, "id", limits, required=True)
+    _check_history_length(request.history_length)
+
+
+def _check_cancel(request: pb.CancelTaskRequest, limits: Limits) -> None:
+    _check_id(request.id, "id", limits, required=True)
+    values.check(request.metadata, "metadata", limits.depth)
+
+
+def _check_list(request: pb.ListTasksRequest, limits: Limits) -> None:
+    _check_id(request.context_id, "contextId", limits)
+    _check_history_length(request.history_length)
+    if request.status not in pb.TaskState.values():
+        raise invalid("status", "is not a task state")
+    if request.HasField("page_size") and not 1 <= request.page_size <= MAX_PAGE_SIZE:
+        raise invalid("pageSize", f"must be from 1 to {MAX_PAGE_SIZE}")
+    after = request.status_timestamp_after
+    if after.seconds not in _TIMESTAMP_SECONDS or not 0 <= after.nanos < 10**9:
+        raise invalid("statusTimestampAfter", "is not a valid time")
+
+
+def _check_webhook_id(request: pb.GetTaskPushNotificationConfigRequest, limits: Limits) -> None:
+    _check_id(request.task_id, "taskId", limits, required=True)
+    _check_id(request.id, "id", limits, required=True)
+
+
+def _check_webhook_list(request: pb.ListTaskPushNotificationConfigsRequest, limits: Limits) -> None:
+    _check_id(request.task_id, "taskId", limits, required=True)
+    if request.page_size < 0:
+        raise invalid("pageSize", "must not be negative")
+
+
+_CHECKS: dict[type[Message], Callable[[Any, Limits], None]] = {
+    pb.SendMessageRequest: _check_send,
+    pb.GetTaskRequest: _check_get,
+    pb.ListTasksRequest: _check_list,
+    pb.CancelTaskRequest: _check_cancel,
+    pb.SubscribeToTaskRequest: _check_task_id,
+    pb.TaskPushNotificationConfig: _check_webhook,
+    pb.GetTaskPushNotificationConfigRequest: _check_webhook_id,
+    pb.DeleteTaskPushNotificationConfigRequest: _check_webhook_id,
+    pb.ListTaskPushNotificationConfigsRequest: _check_webhook_list,
+    pb.GetExtendedAgentCardRequest: lambda request, limits: None,
+}

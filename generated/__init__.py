@@ -1,0 +1,1 @@
+"""Built from proto/a2a.proto by `make proto`."""

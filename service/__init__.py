@@ -1,0 +1,1 @@
+"""The server: agent API, task engine, stores and bindings."""

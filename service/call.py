@@ -1,0 +1,57 @@
+"""What a binding knows about one call, apart from its request message."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from a2ad.core.methods import VERSION
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who sent a call. `id` owns tasks, and is unique across all sources of identity."""
+
+    id: str
+    scopes: frozenset[str] = field(default_factory=frozenset)
+
+    @property
+    def anonymous(self) -> bool:
+        return self.id == ANONYMOUS.id
+
+    def __str__(self) -> str:
+        return self.id
+
+
+ANONYMOUS = Caller("anonymous")
+
+
+class Peer(Protocol):
+    """The other end of the connection. Methods, because most calls never ask."""
+
+    def address(self) -> str:
+        """Its IP address."""
+
+    def certificate(self) -> bytes | None:
+        """The client certificate that TLS verified, as DER."""
+
+    def query(self, name: str) -> str | None:
+        """A parameter of the request's URL."""
+
+
+@dataclass(slots=True)
+class Call:
+    binding: str
+    headers: Mapping[str, str]
+    """Looked up by lower-case name. Repeated `a2a-extensions` values are joined with commas."""
+    peer: Peer
+    version: str = VERSION
+    """The protocol version that the request was written in."""
+    requested_version: str | None = None
+    """What the caller's `A2A-Version` says, or implies by its absence; None if nothing."""
+
+    # Filled in on admission.
+    caller: Caller = ANONYMOUS
+    extensions: tuple[str, ...] = ()
+    """The extensions that the caller asked for and the agent has. Bindings echo them."""
+    trace: dict[str, str] | None = None
+    """W3C trace context for the work that this call starts."""

@@ -1,0 +1,327 @@
+"""What the engine needs from a store. One suite (tests/store) holds every store to it.
+
+A task is a small row and an append-only log of events, numbered from 1 without gaps. Every write
+replaces the row's `revision` and names the one it expects, so a writer that has been overtaken,
+by a cancel or by a takeover, is fenced out. Times are milliseconds since the epoch.
+
+Any method may raise StoreUnavailable. Nothing it returns is uncommitted.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+from a2ad.core.errors import Unavailable
+
+# A task whose process has died this often, with no progress between, is run apart from the other
+# suspects, so that the one at fault can be told from its neighbours.
+SUSPECT_CRASHES = 3
+REVOKE_PAUSE_MS = 5000
+
+
+class StoreUnavailable(Unavailable):
+    """The store cannot be reached or written. `unclear` means a write may have landed anyway."""
+
+    def __init__(self, *, unclear: bool = False) -> None:
+        super().__init__("The task store is unavailable; try again shortly", retry_after=1)
+        self.unclear = unclear
+
+
+class TaskRow(NamedTuple):
+    id: str
+    agent: str
+    caller: str
+    context_id: str
+    skill: str
+    state: int
+    status_at: int
+    seq: int
+    """The number of the last event."""
+    revision: int
+    """A random 63-bit fencing token."""
+    crashes: int
+    """How often a process died while running it, since it last made progress."""
+    worked: float
+    """Seconds spent running."""
+    size: int
+    """Bytes written for it so far: an upper bound on the size of the task."""
+    folded: int
+    """The last event that the snapshot covers; 0 if there is no snapshot."""
+    origin: bytes
+    """Opaque: the scopes and trace context of the latest message's call."""
+
+
+class Segment(NamedTuple):
+    """Consecutive events that were committed together."""
+
+    first_seq: int
+    body: bytes
+    """Opaque: the events."""
+    message: bytes | None
+    """The caller's message that came with the first of them."""
+
+
+class StoredTask(NamedTuple):
+    row: TaskRow
+    snapshot: bytes | None
+    segments: list[Segment]
+    """Those after the snapshot, in order."""
+
+
+class Receipt(NamedTuple):
+    """Proof that a message was accepted. While it lasts, the same key is a duplicate."""
+
+    key: bytes
+    expires_at: int
+
+
+class Failure(NamedTuple):
+    """Why a task failed, for operators only."""
+
+    cause: str
+    """Short and the same for tasks that failed alike, such as an exception's type."""
+    detail: str
+
+
+class Webhook(NamedTuple):
+    task_id: str
+    id: str
+    target: str
+    """The receiver's scheme, host and port."""
+    config: bytes
+    """Opaque, and possibly encrypted."""
+    delivered: int
+    """The last event that needs no further delivery."""
+    attempts: int = 0
+    """Failed tries at the next event."""
+    error: str | None = None
+    """Set once delivery has been given up."""
+
+
+@dataclass(slots=True)
+class Write:
+    """One task's share of a commit: applied whole or not at all."""
+
+    row: TaskRow
+    """The row afterwards. A terminal state also deletes the task's records."""
+    expected: int | None
+    """The revision that the row must have now; None creates it."""
+    owned: bool
+    """Whether this node runs the task afterwards. An active task that nobody owns is claimable."""
+    segment: Segment | None = None
+    """Ends at `row.seq`."""
+    records: Mapping[str, bytes] | None = None
+    """Private notes, such as step results, to set by key."""
+    receipt: Receipt | None = None
+    snapshot: bytes | None = None
+    """The whole task as of `row.folded`; replaces the one before."""
+    webhook: Webhook | None = None
+    """Added as by `Outbox.put`."""
+    failure: Failure | None = None
+
+
+class Outcome(Enum):
+    WRITTEN = "written"
+    CONFLICT = "conflict"
+    """The row has another revision, or is gone."""
+    DUPLICATE = "duplicate"
+    """An unexpired receipt has this key. Takes precedence over CONFLICT."""
+
+
+class Head(NamedTuple):
+    seq: int
+    owned: bool
+    """By this node."""
+
+
+class TaskFilter(NamedTuple):
+    agent: str
+    caller: str
+    states: Collection[int]
+    context_id: str | None = None
+    status_since: int | None = None
+
+
+class Listener(Protocol):
+    """Hints, called on the event loop. Any may be lost or repeated: polling backs them up."""
+
+    def tasks_changed(self, task_ids: Collection[str]) -> None:
+        """Another node wrote to these tasks, or took them away from this one."""
+
+    def work_waiting(self) -> None:
+        """There may be something to claim."""
+
+    def lease_lapsed(self) -> None:
+        """This node could not renew its lease in time, so others may soon take its tasks."""
+
+
+class Store(Protocol):
+    @property
+    def outbox(self) -> "Outbox": ...
+
+    @property
+    def upkeep(self) -> "Upkeep": ...
+
+    @property
+    def poll_interval(self) -> float:
+        """Seconds between polls for what other processes have written."""
+
+    async def open(self, *, serving: bool) -> None:
+        """Connect, and create or migrate the schema. Raises SetupError.
+
+        Operators' commands open with `serving=False`: beside a server, on a store that exists.
+        """
+
+    async def join(self, skills: Mapping[str, Collection[str]], listener: Listener) -> None:
+        """Become a node that runs these skills, by agent, and hold its lease until `close`.
+
+        From now on, what dead nodes owned is released: each such task gets a new revision and one
+        more crash, and is claimable after `resume_delay_ms(crashes)`; deliveries are at once.
+        """
+
+    def lease_holds(self) -> bool:
+        """Whether no other node can have taken this one's tasks, by the local clock."""
+
+    async def close(self) -> None:
+        """Give up the lease and disconnect."""
+
+    async def commit(self, writes: Sequence[Write]) -> list[Outcome]:
+        """Apply the writes durably, in one transaction, each with its own outcome.
+
+        No two share a task or a receipt key. After an unclear StoreUnavailable the same writes are
+        sent again, and one whose `row.revision` is already there is WRITTEN.
+        """
+
+    async def load(self, task_ids: Sequence[str]) -> list[StoredTask]:
+        """Those that exist, each consistent in itself, in the order asked for."""
+
+    async def row(self, task_id: str) -> TaskRow | None: ...
+
+    async def records(self, task_id: str) -> dict[str, bytes]: ...
+
+    async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
+        """In order, the segments that end after event `after`: at least one, then to `max_bytes`.
+
+        Where the log has been dropped, the first starts later than `after + 1`, or there is none.
+        """
+
+    async def find_receipt(self, key: bytes) -> str | None:
+        """The task that holds an unexpired receipt with this key."""
+
+    async def heads(self, task_ids: Collection[str]) -> dict[str, Head]: ...
+
+    async def page(
+        self, match: TaskFilter, before: tuple[int, str] | None, limit: int
+    ) -> list[TaskRow]:
+        """By descending (status_at, id), starting below `before`."""
+
+    async def count(self, match: TaskFilter) -> int:
+        """Without a context or a time, this costs the same however many tasks there are."""
+
+    async def count_unowned(self) -> int:
+        """Active tasks of this node's agents that nobody runs: the backlog."""
+
+    async def claim(self, limit: int, *, suspect: bool) -> list[TaskRow]:
+        """Take ownership of claimable tasks, longest waiting first, giving each a new revision.
+
+        Only tasks of this node's agents, whose skill this node has or no live node has. At most
+        one has SUSPECT_CRASHES or more, and only if `suspect`. Tasks that an unclear claim took
+        are returned by the next.
+        """
+
+    async def revoke(self, task_id: str) -> None:
+        """Fence out whoever runs this task, and leave it unclaimable for REVOKE_PAUSE_MS.
+
+        This lets a cancel win against a busy writer. It does nothing to a task with no owner.
+        """
+
+
+def resume_delay_ms(crashes: int) -> int:
+    """At once after one crash, then ever later, so that a task cannot kill nodes in a row."""
+    return 0 if crashes < 2 else 250 << min(crashes - 2, 8)
+
+
+class Outbox(Protocol):
+    """Webhooks, each with its place in its task's log.
+
+    One is due while its task has events after `delivered`, unless it is waiting for a retry or
+    has been given up. Deleting a task deletes its webhooks.
+    """
+
+    async def put(self, webhook: Webhook) -> bool:
+        """Add it, or replace the target and config of the one with its id. False: no such task.
+
+        A replaced one keeps its place, and is tried again at once even if it had been given up.
+        """
+
+    async def of_task(self, task_id: str) -> list[Webhook]:
+        """Ordered by id."""
+
+    async def delete(self, task_id: str, webhook_id: str) -> None: ...
+
+    async def claim(self, limit: int, per_target: int, busy: Mapping[str, int]) -> list[Webhook]:
+        """Take due webhooks of this node's agents that no node holds, longest due first.
+
+        For each target, at most `per_target` less its count in `busy`.
+        """
+
+    async def advance(self, webhooks: Sequence[Webhook]) -> list[bool]:
+        """Save `delivered` of webhooks that this node holds, and keep holding them.
+
+        False for one that has been deleted, replaced or taken over: stop delivering it.
+        """
+
+    async def release(self, releases: Sequence[tuple[Webhook, int]]) -> None:
+        """Save `delivered`, `attempts` and `error` of those still held, and let them go.
+
+        Each comes with the milliseconds before it may be claimed again. One that was replaced
+        meanwhile saves `delivered` only, and is claimable at once.
+        """
+
+    async def given_up(self, limit: int) -> list[Webhook]: ...
+
+    async def revive(self, task_id: str | None) -> int:
+        """Make given-up webhooks due again, of one task or of all. Returns how many."""
+
+
+class FailureGroup(NamedTuple):
+    agent: str
+    skill: str
+    cause: str
+    tasks: int
+    latest_at: int
+    latest_task_id: str
+    latest_detail: str
+
+
+class Upkeep(Protocol):
+    """Housekeeping and operators' queries. What takes a `limit` returns how many it removed."""
+
+    async def expire_receipts(self, limit: int) -> int: ...
+
+    async def drop_folded_logs(self, folded_before: int, limit: int) -> int:
+        """Drop what snapshots older than this cover, unless a webhook has yet to be sent it."""
+
+    async def delete_finished(self, agents: Collection[str], ended_before: int, limit: int) -> int:
+        """Delete terminal tasks whole, except those with events still due to a webhook.
+
+        A webhook that was given up does not hold its task.
+        """
+
+    async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
+        """Ids of tasks that have been parked since before this time."""
+
+    async def purge(self, caller: str, limit: int) -> int:
+        """Delete a caller's tasks whole, whatever their state."""
+
+    async def tally(self) -> dict[tuple[str, int], int]:
+        """How many tasks there are, by agent and state."""
+
+    async def failure_groups(self) -> list[FailureGroup]:
+        """Largest first."""
+
+    async def failure(self, task_id: str) -> Failure | None: ...
+
+    async def dismiss_failure(self, task_id: str) -> None:
+        """Take a task off the dead letters; the task itself stays."""

@@ -1,0 +1,46 @@
+"""Serve and call agents on the Agent2Agent protocol.
+
+Names load on first use, so that a client never imports the server.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from a2ad.client import connect as connect
+    from a2ad.client import connect_blocking as connect_blocking
+    from a2ad.core.errors import A2AError as A2AError
+    from a2ad.core.parts import File as File
+    from a2ad.service.agent import Agent as Agent
+    from a2ad.service.agent import Extension as Extension
+    from a2ad.service.call import Caller as Caller
+    from a2ad.service.outcomes import AuthRequired as AuthRequired
+    from a2ad.service.outcomes import Failed as Failed
+    from a2ad.service.outcomes import InputRequired as InputRequired
+    from a2ad.service.outcomes import Rejected as Rejected
+    from a2ad.service.run import Run as Run
+    from a2ad.service.server import Server as Server
+    from a2ad.service.settings import Settings as Settings
+else:
+    _HOMES = {
+        "A2AError": "core.errors",
+        "Agent": "service.agent",
+        "AuthRequired": "service.outcomes",
+        "Caller": "service.call",
+        "Extension": "service.agent",
+        "Failed": "service.outcomes",
+        "File": "core.parts",
+        "InputRequired": "service.outcomes",
+        "Rejected": "service.outcomes",
+        "Run": "service.run",
+        "Server": "service.server",
+        "Settings": "service.settings",
+        "connect": "client",
+        "connect_blocking": "client",
+    }
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'a2ad' has no attribute {name!r}")
+        return getattr(import_module(f"a2ad.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from a2ad.cli.main import main
+
+main()
