@@ -1,0 +1,149 @@
+"""A throwaway PostgreSQL on loopback, started from its installed binaries."""
+
+import itertools
+import os
+import pwd
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+HOW_TO_INSTALL = "install PostgreSQL (`apt-get install postgresql`, `brew install postgresql`)"
+USER = "a2ad"
+
+
+def find_binaries():
+    """The folder with `initdb`, or None. Debian keeps it off the PATH."""
+    if on_path := shutil.which("initdb"):
+        return Path(on_path).resolve().parent
+    debian = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    return max((path.parent for path in debian), key=lambda p: float(p.parent.name), default=None)
+
+
+def need(found, how_to_get):
+    """Skip a test whose tool is missing; in CI, where a skip would hide it, fail."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"Please {how_to_get}")
+
+
+def unprivileged():
+    """Arguments for `subprocess`: PostgreSQL and PgBouncer refuse to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def private_folder():
+    """One that `unprivileged` processes own. They may not be able to enter pytest's."""
+    folder = Path(tempfile.mkdtemp(prefix="a2ad-pg-"))
+    if account := unprivileged():
+        os.chown(folder, account["user"], account["group"])
+    return folder
+
+
+def steady_port():
+    """A free port below those that the kernel hands out, so that it is free after a restart."""
+    while True:
+        port = 10_000 + secrets.randbelow(20_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+class Postgres:
+    """`with Postgres() as server: url = server.new_database()`.
+
+    Without `fsync` it still survives its own crash, though not the machine's.
+    """
+
+    def __init__(self, *, fsync=False):
+        self._binaries = find_binaries()
+        if self._binaries is None:
+            raise RuntimeError(f"Please {HOW_TO_INSTALL}")
+        self._fsync = fsync
+        self._numbers = itertools.count()
+        self.password = secrets.token_hex(12)
+        self.port = steady_port()
+
+    def __enter__(self):
+        self._folder = private_folder()
+        self._data = self._folder / "data"
+        password_file = self._folder / "password"
+        password_file.write_text(self.password)
+        password_file.chmod(0o644)
+        self._run(
+            *("initdb", "-D", self._data, "-U", USER, "--auth=password", "--pwfile", password_file),
+            *("--no-sync", "--encoding=UTF8", "--no-locale"),
+        )
+        with (self._data / "postgresql.conf").open("a") as settings:
+            settings.write(
+                f"listen_addresses = '127.0.0.1'\nport = {self.port}\n"
+                f"unix_socket_directories = ''\nfsync = {self._fsync}\n"
+            )
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        if (self._data / "postmaster.pid").exists():
+            self.stop("immediate")
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        self._run("pg_ctl", "start", "-D", self._data, "-l", self._folder / "log", "--wait")
+
+    def stop(self, mode="fast"):
+        """`immediate` is a crash: the next start recovers from the write-ahead log."""
+        self._run("pg_ctl", "stop", "-D", self._data, "-m", mode, "--wait")
+
+    def log(self):
+        return (self._folder / "log").read_text(errors="replace")
+
+    def url(self, database, port=None):
+        return f"postgresql://{USER}:{self.password}@127.0.0.1:{port or self.port}/{database}"
+
+    def new_database(self, options=""):
+        """The URL of an empty database."""
+        name = f"test_{next(self._numbers)}"
+        self.sql(self.url("postgres"), f"CREATE DATABASE {name} {options}")
+        return self.url(name)
+
+    def sql(self, url, statement):
+        """What `psql` prints: a line for each row, with `|` between columns."""
+        return self._run("psql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statement, url).strip()
+
+    def _run(self, program, *arguments):
+        done = subprocess.run(
+            [self._binaries / program, *arguments],
+            cwd=self._folder,
+            env={"PATH": os.defpath, "LC_ALL": "C"},
+            capture_output=True,
+            text=True,
+            **unprivileged(),
+        )
+        if done.returncode:
+            raise RuntimeError(f"{program} failed: {done.stdout}{done.stderr}")
+        return done.stdout
+
+
+def _own_server():
+    need(find_binaries(), HOW_TO_INSTALL)
+    with Postgres() as server:
+        yield server
+
+
+postgres = pytest.fixture(_own_server, scope="session", name="postgres")
+# For a test that stops the server.
+private_postgres = pytest.fixture(_own_server, name="private_postgres")
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    return postgres.new_database()
