@@ -1,0 +1,58 @@
+"""The contract's values, to and from the shapes that the SQL has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import asyncpg
+
+from ..contract import TaskRow, Webhook, Write
+
+TASK_COLUMNS = ", ".join(TaskRow._fields)
+WEBHOOK_COLUMNS = ", ".join(Webhook._fields)
+
+Rows = list[tuple[Any, ...]]
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def to_text(data: bytes) -> str:
+    return data.decode(errors="surrogatepass")
+
+
+def webhook_row(webhook: Webhook) -> tuple[Any, ...]:
+    return (*webhook[:-1], None if webhook.error is None else to_bytes(webhook.error))
+
+
+def webhook_from(row: asyncpg.Record) -> Webhook:
+    *fields, error = row
+    return Webhook._make([*fields, None if error is None else to_text(error)])
+
+
+def commit_arrays(writes: Sequence[Write]) -> tuple[Rows, ...]:
+    """The array arguments of `a2ad.commit`, in the order in which it must lock."""
+    tasks: Rows = []
+    receipts: Rows = []
+    segments: Rows = []
+    snapshots: Rows = []
+    records: Rows = []
+    failures: Rows = []
+    webhooks: Rows = []
+    for write in sorted(writes, key=lambda write: write.row.id):
+        task_id = write.row.id
+        tasks.append((*write.row, write.expected, write.owned))
+        if write.receipt:
+            receipts.append((write.receipt.key, task_id, write.receipt.expires_at))
+        if write.segment:
+            segments.append((task_id, write.row.seq, *write.segment))
+        if write.snapshot is not None:
+            snapshots.append((task_id, write.snapshot, None))
+        if write.records:
+            records += [(task_id, to_bytes(key), value) for key, value in write.records.items()]
+        if write.failure:
+            failures.append((task_id, *map(to_bytes, write.failure)))
+        if write.webhook:
+            webhooks.append(webhook_row(write.webhook))
+    receipts.sort()
+    return tasks, receipts, segments, snapshots, records, failures, webhooks

@@ -1,0 +1,95 @@
+"""Creates and migrates the `a2ad` schema. Files in migrations/ are never changed once released."""
+
+from importlib.resources import files
+
+from a2ad.core.errors import SetupError
+
+from .database import CANNOT_CONNECT, PLANNER, Connection, Route, describe
+
+# Each entry is a version: its files, in order.
+MIGRATIONS = [("1_tables.sql", "1_writes.sql", "1_leases.sql")]
+OLDEST_SERVER = 14
+
+# Functions carry the planner's settings themselves, for sessions that belong to a pooler.
+_PIN_PLANS = f"""
+    DO $$ DECLARE name regprocedure; BEGIN
+        FOR name IN
+            SELECT p.oid FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
+            WHERE p.pronamespace = 'a2ad'::regnamespace AND l.lanname = 'plpgsql'
+        LOOP
+            EXECUTE 'ALTER FUNCTION ' || name || ' SET work_mem = 65536
+                {" ".join(f"SET {name} = {value}" for name, value in PLANNER.items())}';
+        END LOOP;
+    END $$
+"""
+_RELATIONS = """
+    SELECT c.relname, obj_description(c.oid, 'pg_class') FROM pg_namespace n
+    LEFT JOIN pg_class c ON c.relnamespace = n.oid WHERE n.nspname = 'a2ad'
+"""
+_MARK = "The version of the a2ad schema"
+
+
+async def prepare(route: Route, *, create: bool) -> None:
+    """Bring the schema to this version. Without `create`, only check that it is there."""
+    try:
+        connection = await route.connect()
+        try:
+            # Behind a pooler, only a transaction keeps the lock and the work in one session.
+            async with connection.transaction():
+                await _check_server(connection, route)
+                await _migrate(connection, route, create)
+        finally:
+            connection.terminate()
+    except CANNOT_CONNECT as error:
+        raise SetupError(f"Cannot set up {route.address}: {describe(error)}") from None
+
+
+async def _check_server(connection: Connection, route: Route) -> None:
+    if connection.get_server_version().major < OLDEST_SERVER:
+        raise SetupError(f"{route.address} is too old: a2ad needs version {OLDEST_SERVER} or later")
+    needed = {
+        "server_encoding": "UTF8",
+        "transaction_isolation": "read committed",
+        "transaction_read_only": "off",
+    }
+    for name, value in needed.items():
+        found = await connection.fetchval("SELECT current_setting($1)", name)
+        if found != value:
+            raise SetupError(f"{route.address} has {name} '{found}'; a2ad needs '{value}'")
+
+
+async def _migrate(connection: Connection, route: Route, create: bool) -> None:
+    await connection.execute(
+        "SET LOCAL idle_in_transaction_session_timeout = '10s';"
+        "SELECT pg_advisory_xact_lock(hashtext('a2ad'), hashtext('migrate'))"
+    )
+    relations = {row[0]: row[1] for row in await connection.fetch(_RELATIONS)}
+    version = 0
+    if relations.get("version") == _MARK:
+        version = await connection.fetchval("SELECT number FROM a2ad.version")
+    elif any(relations):
+        raise SetupError(
+            f"{route.address} has a schema named a2ad that a2ad did not make; use another database"
+        )
+    if version == len(MIGRATIONS):
+        return
+    if version > len(MIGRATIONS):
+        raise SetupError(
+            f"{route.address} has schema version {version}, and this a2ad knows up to "
+            f"{len(MIGRATIONS)}; upgrade a2ad"
+        )
+    if not create:
+        raise SetupError(f"{route.address} has no current a2ad store; `a2ad serve` makes it")
+
+    if not relations:
+        await connection.execute("CREATE SCHEMA a2ad")
+    if version == 0:
+        await connection.execute(
+            "CREATE TABLE a2ad.version (number integer PRIMARY KEY);"
+            f"COMMENT ON TABLE a2ad.version IS '{_MARK}'; INSERT INTO a2ad.version VALUES (0)"
+        )
+    for names in MIGRATIONS[version:]:
+        for name in names:
+            await connection.execute((files(__package__) / "migrations" / name).read_text())
+    await connection.execute(_PIN_PLANS)
+    await connection.execute("UPDATE a2ad.version SET number = $1", len(MIGRATIONS))

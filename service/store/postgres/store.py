@@ -1,0 +1,244 @@
+"""The store contract on PostgreSQL. Each method is one statement; migrations/ has the long ones."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from a2ad.core.errors import SetupError
+
+from ..contract import (
+    REVOKE_PAUSE_MS,
+    SUSPECT_CRASHES,
+    Head,
+    Listener,
+    Outcome,
+    Segment,
+    StoredTask,
+    StoreUnavailable,
+    TaskFilter,
+    TaskRow,
+    Write,
+)
+from . import schema
+from .address import Address
+from .database import Route
+from .lease import Lease
+from .outbox import PostgresOutbox
+from .rows import TASK_COLUMNS, commit_arrays, to_text
+from .session import Session
+from .upkeep import PostgresUpkeep
+
+POLL_SECONDS = 1.0
+POLL_SECONDS_WITHOUT_HINTS = 0.05
+_EARLIEST, _LATEST = -(2**63), 2**63 - 1
+
+_LOAD = f"""
+    SELECT {TASK_COLUMNS},
+        (SELECT body FROM a2ad.snapshots WHERE task_id = t.id),
+        ARRAY(
+            SELECT (first_seq, body, message) FROM a2ad.segments
+            WHERE task_id = t.id AND last_seq > t.folded AND t.seq > t.folded ORDER BY last_seq
+        )
+    FROM a2ad.tasks t WHERE id = ANY ($1)
+"""
+_NEXT_SEGMENT = """
+    SELECT *, length(body) + coalesce(length(message), 0) AS size FROM a2ad.segments
+    WHERE task_id = $1 AND last_seq > {after} ORDER BY last_seq LIMIT 1
+"""
+_READ_LOG = f"""
+    WITH RECURSIVE log AS (
+        SELECT s.*, s.size::bigint AS bytes FROM ({_NEXT_SEGMENT.format(after="$2")}) s
+        UNION ALL
+        SELECT s.*, log.bytes + s.size
+        FROM log, LATERAL ({_NEXT_SEGMENT.format(after="log.last_seq")}) s WHERE log.bytes < $3
+    )
+    SELECT first_seq, body, message FROM log
+"""
+
+
+class PostgresStore:
+    def __init__(self, url: str, *, lease: float = 10) -> None:
+        """`lease` is the seconds that a node may go unheard before others take its tasks."""
+        self._address = Address(url)
+        self._lease_seconds = lease
+        self._agents: list[str] = []
+        self._opened: Session | None = None
+
+    @property
+    def _session(self) -> Session:
+        if self._opened is None:
+            raise StoreUnavailable
+        return self._opened
+
+    @property
+    def outbox(self) -> PostgresOutbox:
+        return PostgresOutbox(self._session)
+
+    @property
+    def upkeep(self) -> PostgresUpkeep:
+        return PostgresUpkeep(self._session)
+
+    @property
+    def poll_interval(self) -> float:
+        listening = self._opened and self._opened.hints.listening
+        return POLL_SECONDS if listening else POLL_SECONDS_WITHOUT_HINTS
+
+    async def open(self, *, serving: bool) -> None:
+        route = await Route.find(self._address)
+        await schema.prepare(route, create=serving)
+        self._opened = await Session.open(route)
+
+    async def join(self, skills: Mapping[str, Collection[str]], listener: Listener) -> None:
+        session = self._session
+        self._agents = list(skills)
+        session.lease = Lease(session.route, self._lease_seconds, skills, listener, session.hints)
+        session.hints.listen(listener)
+        try:
+            await session.lease.acquire()
+        except StoreUnavailable:
+            raise SetupError(f"Lost the connection to {self._address} while starting") from None
+
+    def lease_holds(self) -> bool:
+        lease = self._opened.lease if self._opened else None
+        return lease is not None and lease.holds()
+
+    async def close(self) -> None:
+        session, self._opened = self._opened, None
+        if session:
+            await session.close()
+
+    async def commit(self, writes: Sequence[Write]) -> list[Outcome]:
+        session = self._session
+        [(conflicts, duplicates, work_waiting)] = await session.writes.fetch(
+            "SELECT * FROM a2ad.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
+            session.key,
+            *session.node,
+            *commit_arrays(writes),
+        )
+        refused = dict.fromkeys(conflicts, Outcome.CONFLICT)
+        refused |= dict.fromkeys(duplicates, Outcome.DUPLICATE)
+        # Nobody can be watching a task that is only now created.
+        changed = (w.row.id for w in writes if w.expected is not None and w.row.id not in refused)
+        session.hints.send(changed, work=work_waiting)
+        return [refused.get(write.row.id, Outcome.WRITTEN) for write in writes]
+
+    async def load(self, task_ids: Sequence[str]) -> list[StoredTask]:
+        found = {
+            row[0]: StoredTask(TaskRow._make(row), snapshot, list(map(Segment._make, segments)))
+            for *row, snapshot, segments in await self._session.reads.fetch(_LOAD, task_ids)
+        }
+        return [found[task_id] for task_id in task_ids if task_id in found]
+
+    async def row(self, task_id: str) -> TaskRow | None:
+        rows = await self._session.reads.fetch(
+            f"SELECT {TASK_COLUMNS} FROM a2ad.tasks WHERE id = $1", task_id
+        )
+        return TaskRow._make(rows[0]) if rows else None
+
+    async def records(self, task_id: str) -> dict[str, bytes]:
+        rows = await self._session.reads.fetch(
+            "SELECT key, value FROM a2ad.records WHERE task_id = $1", task_id
+        )
+        return {to_text(key): value for key, value in rows}
+
+    async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
+        rows = await self._session.reads.fetch(_READ_LOG, task_id, after, max_bytes)
+        return list(map(Segment._make, rows))
+
+    async def find_receipt(self, key: bytes) -> str | None:
+        task_id: str | None = await self._session.reads.value(
+            "SELECT task_id FROM a2ad.receipts WHERE key = $1 AND expires_at + 0 > a2ad.now_ms()",
+            key,
+        )
+        return task_id
+
+    async def heads(self, task_ids: Collection[str]) -> dict[str, Head]:
+        session = self._session
+        rows = await session.reads.fetch(
+            "SELECT id, seq, coalesce(owner = $2, false) FROM a2ad.tasks WHERE id = ANY ($1)",
+            list(task_ids),
+            session.node.id,
+        )
+        return {task_id: Head(seq, owned) for task_id, seq, owned in rows}
+
+    async def page(
+        self, match: TaskFilter, before: tuple[int, str] | None, limit: int
+    ) -> list[TaskRow]:
+        condition, arguments = _matching(match)
+        rows = await self._session.reads.fetch(
+            f"""
+            SELECT t.* FROM unnest($1::integer[]) wanted (state), LATERAL (
+                SELECT {TASK_COLUMNS} FROM a2ad.tasks
+                WHERE {condition} AND (status_at, id) < ($6, $7)
+                ORDER BY status_at DESC, id DESC LIMIT $8
+            ) t ORDER BY status_at DESC, id DESC LIMIT $8
+            """,
+            *arguments,
+            *(before or (_LATEST, "")),
+            limit,
+        )
+        return list(map(TaskRow._make, rows))
+
+    async def count(self, match: TaskFilter) -> int:
+        reads = self._session.reads
+        if match.context_id is None and match.status_since is None:
+            total = await reads.value(
+                """
+                SELECT sum(tasks) FROM a2ad.counts
+                WHERE caller_key = a2ad.caller_key($1) AND agent = $2 AND state = ANY ($3)
+                """,
+                match.caller,
+                match.agent,
+                list(match.states),
+            )
+        else:
+            condition, arguments = _matching(match)
+            total = await reads.value(
+                f"""
+                SELECT sum((SELECT count(*) FROM a2ad.tasks WHERE {condition}))
+                FROM unnest($1::integer[]) wanted (state)
+                """,
+                *arguments,
+            )
+        return int(total or 0)
+
+    async def count_unowned(self) -> int:
+        backlog: int = await self._session.reads.value(
+            "SELECT count(*) FROM a2ad.tasks WHERE agent = ANY ($1) AND claimable_at IS NOT NULL",
+            self._agents,
+        )
+        return backlog
+
+    async def claim(self, limit: int, *, suspect: bool) -> list[TaskRow]:
+        rows = await self._session.claim(
+            f"SELECT {TASK_COLUMNS} FROM a2ad.claim_tasks($1, $2, $3, $4, $5, $6, $7)",
+            limit,
+            SUSPECT_CRASHES,
+            int(suspect),
+        )
+        return list(map(TaskRow._make, rows))
+
+    async def revoke(self, task_id: str) -> None:
+        session = self._session
+        await session.writes.fetch(
+            """
+            UPDATE a2ad.tasks SET
+                owner = NULL, claim = NULL, revision = a2ad.new_revision(),
+                claimable_at = CASE WHEN state <= 2 THEN a2ad.now_ms() + $2 END
+            WHERE id = $1 AND owner + 0 IS NOT NULL
+            """,
+            task_id,
+            REVOKE_PAUSE_MS,
+        )
+        session.hints.send([task_id])
+
+
+def _matching(match: TaskFilter) -> tuple[str, tuple[object, ...]]:
+    """A condition on the tasks in one `wanted.state`, and its parameters $1 to $5."""
+    if match.context_id is None:
+        scope = "a2ad.scope(agent, caller) = a2ad.scope($2, $3) AND $5::text IS NULL"
+    else:
+        scope = "a2ad.scope(agent, caller, context_id) = a2ad.scope($2, $3, $5) AND context_id = $5"
+    condition = (
+        f"{scope} AND agent = $2 AND caller = $3 AND state = wanted.state AND status_at >= $4"
+    )
+    since = _EARLIEST if match.status_since is None else match.status_since
+    return condition, (list(set(match.states)), match.agent, match.caller, since, match.context_id)

@@ -1,0 +1,130 @@
+"""Housekeeping and operators' queries. Any number of nodes may run these at once."""
+
+from collections.abc import Collection
+
+from a2ad.core.lifecycle import PARKED, TERMINAL
+
+from ..contract import Failure, FailureGroup
+from .rows import to_text
+from .session import Session
+
+_EXPIRE_RECEIPTS = """
+    WITH expired AS (
+        DELETE FROM a2ad.receipts WHERE key = ANY (ARRAY(
+            SELECT key FROM a2ad.receipts WHERE expires_at <= a2ad.now_ms()
+            ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED
+        )) RETURNING 1
+    )
+    SELECT count(*) FROM expired
+"""
+_DROP_FOLDED_LOGS = """
+    WITH chosen AS MATERIALIZED (
+        SELECT t.id, t.folded FROM a2ad.snapshots s JOIN a2ad.tasks t ON t.id = s.task_id
+        WHERE s.folded_at < $1 AND NOT EXISTS (
+            SELECT FROM a2ad.webhooks WHERE task_id = t.id AND delivered < t.folded OFFSET 0
+        )
+        ORDER BY s.folded_at LIMIT $2 FOR UPDATE SKIP LOCKED
+    ), dropped AS (
+        DELETE FROM a2ad.segments USING chosen WHERE task_id = chosen.id AND last_seq <= folded
+    ), marked AS (
+        UPDATE a2ad.snapshots SET folded_at = NULL FROM chosen WHERE task_id = chosen.id
+    )
+    SELECT count(*) FROM chosen
+"""
+_AT_REST = """
+    SELECT t.id FROM unnest($1::text[]) a (agent), unnest($2::integer[]) s (state), LATERAL (
+        SELECT id FROM a2ad.tasks t
+        WHERE t.state > 2 AND t.agent = a.agent AND t.state = s.state AND t.status_at < $3 {also}
+        ORDER BY t.status_at LIMIT $4 {lock}
+    ) t LIMIT $4
+"""
+_FINISHED = _AT_REST.format(
+    also="""AND NOT EXISTS (
+        SELECT FROM a2ad.webhooks
+        WHERE task_id = t.id AND delivered < t.seq AND error IS NULL OFFSET 0
+    )""",
+    lock="FOR UPDATE SKIP LOCKED",
+)
+_PURGE = """
+    WITH doomed AS MATERIALIZED (
+        SELECT ARRAY(SELECT id FROM a2ad.tasks WHERE id = ANY (ARRAY(
+            SELECT t.id FROM (
+                SELECT DISTINCT agent FROM a2ad.counts WHERE caller_key = a2ad.caller_key($1)
+            ) a, LATERAL (
+                SELECT id FROM a2ad.tasks
+                WHERE a2ad.scope(agent, caller) = a2ad.scope(a.agent, $1) AND caller = $1
+                    AND agent = a.agent
+                ORDER BY state, status_at, id LIMIT $2
+            ) t LIMIT $2
+        )) ORDER BY id FOR UPDATE) AS ids
+    )
+    SELECT ids, a2ad.delete_tasks(ids) FROM doomed
+"""
+_FAILURE_GROUPS = """
+    WITH groups AS (
+        SELECT DISTINCT ON (t.agent, t.skill, f.cause)
+            t.agent, t.skill, f.cause,
+            count(*) OVER (PARTITION BY t.agent, t.skill, f.cause) AS tasks, t.status_at, t.id
+        FROM a2ad.failures f, LATERAL (SELECT * FROM a2ad.tasks WHERE id = f.task_id OFFSET 0) t
+        ORDER BY t.agent, t.skill, f.cause, t.status_at DESC, t.id DESC
+    )
+    SELECT *, (SELECT detail FROM a2ad.failures WHERE task_id = groups.id) FROM groups
+    ORDER BY tasks DESC, status_at DESC
+"""
+
+
+class PostgresUpkeep:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def expire_receipts(self, limit: int) -> int:
+        return await self._remove(_EXPIRE_RECEIPTS, limit)
+
+    async def drop_folded_logs(self, folded_before: int, limit: int) -> int:
+        return await self._remove(_DROP_FOLDED_LOGS, folded_before, limit)
+
+    async def delete_finished(self, agents: Collection[str], ended_before: int, limit: int) -> int:
+        return await self._remove(
+            f"SELECT a2ad.delete_tasks(ARRAY({_FINISHED}))",
+            list(agents),
+            list(TERMINAL),
+            ended_before,
+            limit,
+        )
+
+    async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
+        rows = await self._session.reads.fetch(
+            _AT_REST.format(also="", lock=""), list(agents), list(PARKED), before, limit
+        )
+        return [task_id for (task_id,) in rows]
+
+    async def purge(self, caller: str, limit: int) -> int:
+        [(task_ids, _)] = await self._session.writes.fetch(_PURGE, caller, limit)
+        self._session.hints.send(task_ids)
+        return len(task_ids)
+
+    async def tally(self) -> dict[tuple[str, int], int]:
+        rows = await self._session.reads.fetch(
+            "SELECT agent, state, sum(tasks) FROM a2ad.counts GROUP BY 1, 2 HAVING sum(tasks) <> 0"
+        )
+        return {(agent, state): int(tasks) for agent, state, tasks in rows}
+
+    async def failure_groups(self) -> list[FailureGroup]:
+        rows = await self._session.reads.fetch(_FAILURE_GROUPS)
+        return [
+            FailureGroup(agent, skill, to_text(cause), tasks, at, task_id, to_text(detail))
+            for agent, skill, cause, tasks, at, task_id, detail in rows
+        ]
+
+    async def failure(self, task_id: str) -> Failure | None:
+        rows = await self._session.reads.fetch(
+            "SELECT cause, detail FROM a2ad.failures WHERE task_id = $1", task_id
+        )
+        return Failure._make(map(to_text, rows[0])) if rows else None
+
+    async def dismiss_failure(self, task_id: str) -> None:
+        await self._session.writes.fetch("DELETE FROM a2ad.failures WHERE task_id = $1", task_id)
+
+    async def _remove(self, statement: str, *arguments: object) -> int:
+        removed: int = await self._session.writes.value(statement, *arguments)
+        return removed

@@ -1,0 +1,80 @@
+"""Rows, writes and a listener for the store suites."""
+
+import asyncio
+import secrets
+
+from a2ad.core.ids import new_id, now_ms
+from a2ad.core.lifecycle import STATES, WORKING
+from a2ad.service.store.contract import (
+    Outcome,
+    Receipt,
+    Segment,
+    TaskFilter,
+    TaskRow,
+    Webhook,
+    Write,
+)
+
+SKILLS = {"writer": ["draft"]}
+EVERYTHING = TaskFilter("writer", "alice", STATES)
+FUTURE = 2**62
+_ROW = TaskRow("", "writer", "alice", "talk", "draft", WORKING, 1000, 1, 0, 0, 0.0, 0, 0, b"")
+
+
+def create(*, owned=True, receipt=None, **fields):
+    row = _ROW._replace(**{"id": new_id(), "revision": secrets.randbits(63), **fields})
+    return Write(row, None, owned, Segment(1, b"first", b"message"), receipt=receipt)
+
+
+def update(row, *, events=1, body=b"next", owned=True, **changes):
+    """The write that follows `row`. `changes` are fields of the row or of the write."""
+    fields = {name: changes.pop(name) for name in TaskRow._fields if name in changes}
+    after = row._replace(seq=row.seq + events, revision=secrets.randbits(63), **fields)
+    segment = Segment(row.seq + 1, body, None) if events else None
+    return Write(after, row.revision, owned, segment, **changes)
+
+
+async def written(store, write):
+    assert await store.commit([write]) == [Outcome.WRITTEN]
+    return write.row
+
+
+async def add(store, **fields):
+    return await written(store, create(**fields))
+
+
+def receipt(key=b"key", lasts=3_600_000):
+    return Receipt(key, now_ms() + lasts)
+
+
+def webhook(row, id="hook", target="https://a.example:443", delivered=0):
+    return Webhook(row.id, id, target, b"config", delivered)
+
+
+def ids(rows):
+    return [row.id for row in rows]
+
+
+async def until(probe):
+    """The first true result of `probe`, which may be async. The test's timeout bounds the wait."""
+    while True:
+        result = probe()
+        if result := await result if asyncio.iscoroutine(result) else result:
+            return result
+        await asyncio.sleep(0.01)
+
+
+class Heard:
+    def __init__(self):
+        self.changed = set()
+        self.work = 0
+        self.lapses = 0
+
+    def tasks_changed(self, task_ids):
+        self.changed.update(task_ids)
+
+    def work_waiting(self):
+        self.work += 1
+
+    def lease_lapsed(self):
+        self.lapses += 1
