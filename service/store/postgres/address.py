@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 from a2ad.core.errors import SetupError
 
 MALFORMED = (
-    "The PostgreSQL URL is malformed. Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+    "the PostgreSQL URL is malformed: write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
     "with / ? # [ ] and % in the password percent-encoded"
 )
 

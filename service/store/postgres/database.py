@@ -70,7 +70,7 @@ class Route:
             # The text may quote a piece of the password.
             raise SetupError(MALFORMED) from None
         except CANNOT_CONNECT as error:
-            raise SetupError(f"Cannot connect to {address}: {describe(error)}") from None
+            raise SetupError(f"cannot connect to {address}: {describe(error)}") from None
 
     def options(self, name: str = "a2ad") -> dict[str, Any]:
         settings = {"application_name": name} | ({} if self.pooled else PLANNER)

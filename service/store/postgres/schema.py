@@ -41,7 +41,7 @@ async def prepare(route: Route, *, create: bool) -> None:
         finally:
             connection.terminate()
     except CANNOT_CONNECT as error:
-        raise SetupError(f"Cannot set up {route.address}: {describe(error)}") from None
+        raise SetupError(f"cannot set up {route.address}: {describe(error)}") from None
 
 
 async def _check_server(connection: Connection, route: Route) -> None:

@@ -94,7 +94,7 @@ class PostgresStore:
         try:
             await session.lease.acquire()
         except StoreUnavailable:
-            raise SetupError(f"Lost the connection to {self._address} while starting") from None
+            raise SetupError(f"lost the connection to {self._address} while starting") from None
 
     def lease_holds(self) -> bool:
         lease = self._opened.lease if self._opened else None

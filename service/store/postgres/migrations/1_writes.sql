@@ -89,7 +89,9 @@ BEGIN
     UPDATE a2ad.tasks t SET
         state = w.state, status_at = w.status_at, seq = w.seq, revision = w.revision,
         crashes = w.crashes, worked = w.worked, size = w.size, folded = w.folded,
-        origin = w.origin, owner = CASE WHEN w.owned THEN node END, claim = NULL,
+        origin = w.origin, claim = NULL,
+        -- A node that has joined again does not adopt what it ran before: it may have let it go.
+        owner = CASE WHEN w.owned THEN coalesce(t.owner, node) END,
         claimable_at = CASE WHEN w.state <= 2 AND NOT w.owned THEN now END
     FROM unnest(writes) w
     WHERE t.id = w.id AND w.expected IS NOT NULL AND w.id <> ALL (skipped);
