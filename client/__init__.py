@@ -1,1 +1,43 @@
-"""The client for any A2A server."""
+"""Calls any A2A agent, over gRPC, JSON-RPC or HTTP+JSON."""
+
+from .blocking import BlockingClient, BlockingStream, connect_blocking
+from .client import Client, Webhook
+from .connecting import connect
+from .errors import (
+    InvalidCard,
+    InvalidResult,
+    TaskError,
+    TaskFailed,
+    Unreachable,
+    UnsafeCredentials,
+    WaitTimeout,
+)
+from .events import Chunk, Event, Status
+from .stream import TaskStream
+from .task import Artifact, State, Task
+from .tokens import ClientCredentials, TokenSource
+
+__all__ = [
+    "Artifact",
+    "BlockingClient",
+    "BlockingStream",
+    "Chunk",
+    "Client",
+    "ClientCredentials",
+    "Event",
+    "InvalidCard",
+    "InvalidResult",
+    "State",
+    "Status",
+    "Task",
+    "TaskError",
+    "TaskFailed",
+    "TaskStream",
+    "TokenSource",
+    "Unreachable",
+    "UnsafeCredentials",
+    "WaitTimeout",
+    "Webhook",
+    "connect",
+    "connect_blocking",
+]

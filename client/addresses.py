@@ -1,0 +1,52 @@
+"""Reads addresses, and tells which of them keep a secret."""
+
+import contextlib
+from ipaddress import ip_address
+
+from yarl import URL
+
+from a2ad.core.errors import invalid, quoted
+
+_SCHEMES = ("http", "https", "grpc", "grpcs")
+
+
+def parse(address: str, tls: bool = False) -> URL:
+    """An address with no scheme gets `https` if `tls` is set or it names no port but 443."""
+    address = address.strip()
+    with contextlib.suppress(ValueError):
+        url = URL(address if "://" in address else f"http://{address}")
+        if url.user or url.password:
+            raise invalid("url", "must not hold credentials; give them as a token or a header")
+        if url.scheme in _SCHEMES and url.host and " " not in url.host:
+            usual_port = url.explicit_port in (None, 443) and not is_loopback(url)
+            return url.with_scheme("https") if "://" not in address and (tls or usual_port) else url
+    raise invalid("url", f"must be like https://host/path or host:port, not {quoted(address)}")
+
+
+def has_tls(url: URL) -> bool:
+    return url.scheme in ("https", "grpcs")
+
+
+def is_loopback(url: URL) -> bool:
+    try:
+        return ip_address(url.host or "").is_loopback
+    except ValueError:
+        return url.host == "localhost"
+
+
+def is_private(url: URL) -> bool:
+    """Whether nobody on the network can read what is sent there."""
+    return has_tls(url) or is_loopback(url)
+
+
+def is_same_server(first: URL, second: URL) -> bool:
+    """The same origin, or the usual step from http up to https."""
+    if first.host != second.host:
+        return False
+    ends = (first.scheme, first.port, second.scheme, second.port)
+    return ends[:2] == ends[2:] or ends == ("http", 80, "https", 443)
+
+
+def shown(url: URL) -> str:
+    """For messages: a query may hold a key."""
+    return str(url.with_query(None))

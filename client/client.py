@@ -1,0 +1,336 @@
+"""The calls that a caller makes, the same on every binding."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Self, TypeAlias, TypedDict, Unpack
+
+from google.protobuf.message import Message
+
+from a2ad.core import values
+from a2ad.core.errors import InvalidAgentResponse, TaskNotCancelable, UnsupportedOperation, invalid
+from a2ad.core.extensions import SKILL_ID
+from a2ad.core.ids import new_id
+from a2ad.core.methods import METHODS
+from a2ad.core.parts import File, to_parts
+from a2ad.core.validation import MAX_PAGE_SIZE
+from a2ad.generated import a2a_pb2 as pb
+
+from .assembly import direct_reply
+from .credentials import checked_headers
+from .errors import WaitTimeout
+from .link import Call, Link
+from .promises import Promises
+from .stream import Plan, TaskStream, checked
+from .task import State, Task
+
+Headers: TypeAlias = Mapping[str, str] | None
+Webhook: TypeAlias = pb.TaskPushNotificationConfig
+
+_SEND_STREAMING = METHODS["SendStreamingMessage"]
+
+
+class SendOptions(TypedDict, total=False):
+    skill: str | None
+    tag: str | None
+    """Picks the one skill that has this tag."""
+    task: Task | str | None
+    """The task whose question this message answers."""
+    context_id: str | None
+    message_id: str | None
+    references: Sequence[Task | str]
+    metadata: Mapping[str, Any] | None
+    accept: Sequence[str]
+    """The media types that the caller can use."""
+    webhook: Webhook | str | None
+    headers: Headers
+
+
+class Client:
+    """One agent. `connect` makes it; any number of calls may share it."""
+
+    def __init__(
+        self,
+        link: Link,
+        card: pb.AgentCard,
+        streaming: bool | None,
+        verify: Callable[[pb.AgentCard], pb.AgentCard] | None,
+    ) -> None:
+        self._link = link
+        self._promises = Promises(card)
+        self._streaming = card.capabilities.streaming if streaming is None else streaming
+        self._verify = verify
+
+    @property
+    def card(self) -> pb.AgentCard:
+        """Empty if the client was given a bare gRPC address."""
+        return self._promises.card
+
+    @property
+    def interface(self) -> pb.AgentInterface:
+        """The address, binding and protocol version now in use."""
+        return self._link.endpoint.interface
+
+    def dedupes(self, skill: str | None = None) -> bool:
+        """Whether a message sent twice, with one `message_id`, makes one task."""
+        return self._promises.dedupe_window(skill) > 0
+
+    async def send(
+        self,
+        *content: Any,
+        wait: bool = True,
+        timeout: float | None = None,
+        **options: Unpack[SendOptions],
+    ) -> Task:
+        """Send text, bytes, paths, Files, JSON data or pydantic models as one message.
+
+        Returns the task once it has ended or asks a question; with `wait=False`, once it is
+        accepted. Raises TaskFailed if it fails or is rejected.
+        """
+        plan = self._plan_send(content, **options)
+        if wait:
+            return await TaskStream(self._link, self._promises, plan).result(timeout)
+        assert plan.send
+        plan.send.method = METHODS["SendMessage"]
+        plan.send.request.configuration.return_immediately = True
+        try:
+            async with asyncio.timeout(timeout):
+                response = await self._link.call(plan.send, plan.retry_send_for)
+        except TimeoutError:
+            raise WaitTimeout(f"no reply in {timeout:g} s", Task(plan.known)) from None
+        if response.HasField("message"):
+            return checked(Task(direct_reply(response.message), plan.skill), self._promises)
+        return checked(_read_task(response.task, plan.skill), self._promises)
+
+    def stream(self, *content: Any, **options: Unpack[SendOptions]) -> TaskStream:
+        """Like `send`, but yields the task's events. Nothing is sent until the first is awaited."""
+        return TaskStream(self._link, self._promises, self._plan_send(content, **options))
+
+    def watch(self, task: Task | str, *, headers: Headers = None) -> TaskStream:
+        """Follow a task. Given a Task, the stream leaves out the output that it already holds."""
+        return TaskStream(self._link, self._promises, self._plan(task, None, headers))
+
+    async def wait(
+        self, task: Task | str, *, timeout: float | None = None, headers: Headers = None
+    ) -> Task:
+        """The task once it has ended or asks a question, as `send` returns it."""
+        return await self.watch(task, headers=headers).result(timeout)
+
+    async def get(
+        self, task: Task | str, *, history: int | None = None, headers: Headers = None
+    ) -> Task:
+        """The task as it stands, with at most `history` of its messages."""
+        request = pb.GetTaskRequest(id=_id_of(task), history_length=history)
+        return _read_task(await self.call("GetTask", request, headers=headers), _skill_of(task))
+
+    async def cancel(self, task: Task | str, *, headers: Headers = None) -> Task:
+        """Cancel a task. Doing so twice is no error."""
+        request = pb.CancelTaskRequest(id=_id_of(task))
+        try:
+            return _read_task(await self.call("CancelTask", request, headers=headers))
+        except TaskNotCancelable:
+            found = await self.get(task, headers=headers)
+            if found.state is not State.CANCELED:
+                raise
+            return found
+
+    async def tasks(
+        self,
+        *,
+        context_id: str | None = None,
+        state: State | None = None,
+        since: datetime | None = None,
+        artifacts: bool = False,
+        history: int | None = 0,
+        page_size: int = MAX_PAGE_SIZE,
+        headers: Headers = None,
+    ) -> AsyncGenerator[Task, None]:
+        """The caller's tasks, latest change first. Pages are fetched as they are needed."""
+        request = pb.ListTasksRequest(
+            context_id=context_id,
+            status=state and _state_number(state),
+            page_size=page_size,
+            history_length=history,
+            include_artifacts=artifacts,
+        )
+        if since:
+            request.status_timestamp_after.FromDatetime(since.astimezone())
+        async for page in self._pages("ListTasks", request, headers):
+            for task in page.tasks:
+                yield _read_task(task)
+
+    async def add_webhook(
+        self, task: Task | str, webhook: Webhook | str, *, headers: Headers = None
+    ) -> Webhook:
+        """Have the task's events posted to a URL."""
+        config = _webhook(webhook)
+        config.task_id = _id_of(task)
+        added: Webhook = await self.call(
+            "CreateTaskPushNotificationConfig", config, headers=headers
+        )
+        return added
+
+    async def get_webhook(
+        self, task: Task | str, webhook_id: str, *, headers: Headers = None
+    ) -> Webhook:
+        request = pb.GetTaskPushNotificationConfigRequest(task_id=_id_of(task), id=webhook_id)
+        found: Webhook = await self.call("GetTaskPushNotificationConfig", request, headers=headers)
+        return found
+
+    async def webhooks(self, task: Task | str, *, headers: Headers = None) -> list[Webhook]:
+        request = pb.ListTaskPushNotificationConfigsRequest(task_id=_id_of(task))
+        pages = self._pages("ListTaskPushNotificationConfigs", request, headers)
+        return [config async for page in pages for config in page.configs]
+
+    async def delete_webhook(
+        self, task: Task | str, webhook_id: str, *, headers: Headers = None
+    ) -> None:
+        request = pb.DeleteTaskPushNotificationConfigRequest(task_id=_id_of(task), id=webhook_id)
+        await self.call("DeleteTaskPushNotificationConfig", request, headers=headers)
+
+    async def extended_card(self, *, headers: Headers = None) -> pb.AgentCard:
+        """The card for authenticated callers. It becomes this client's `card`."""
+        if self.card.name and not self.card.capabilities.extended_agent_card:
+            raise UnsupportedOperation("the agent's card declares no extended card")
+        request = pb.GetExtendedAgentCardRequest()
+        card = await self.call("GetExtendedAgentCard", request, headers=headers)
+        self._promises = Promises(self._verify(card) if self._verify else card)
+        return self.card
+
+    async def call(self, method: str, request: Message, *, headers: Headers = None) -> Any:
+        """One unary method of the protocol, such as `SendMessage`, in protobuf messages."""
+        described = METHODS.get(method)
+        if not described or described.streaming or type(request) is not described.request:
+            raise TypeError(f"no unary method {method!r} takes a {type(request).__name__}")
+        call = Call(described, request, checked_headers(headers) if headers else {})
+        if isinstance(request, pb.SendMessageRequest):
+            return await self._link.call(call, self._weigh_send(call, _named_skill(request)))
+        if isinstance(request, pb.TaskPushNotificationConfig):
+            call.repeatable, call.holds_secret = bool(request.id), _has_secret(request)
+        return await self._link.call(call)
+
+    async def close(self) -> None:
+        await self._link.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _pages(
+        self, method: str, request: Any, headers: Headers
+    ) -> AsyncGenerator[Any, None]:
+        tokens = set()
+        while True:
+            page = await self.call(method, request, headers=headers)
+            yield page
+            if not page.next_page_token:
+                return
+            if page.next_page_token in tokens:
+                raise InvalidAgentResponse("the agent's pages go round in a circle")
+            tokens.add(page.next_page_token)
+            request.page_token = page.next_page_token
+
+    def _plan(self, task: Task | str | None, skill: str | None, headers: Headers) -> Plan:
+        known = pb.Task()
+        if task is not None:
+            if isinstance(task, Task):
+                known.CopyFrom(task.proto)
+            known.id, skill = _id_of(task), skill or _skill_of(task)
+        return Plan(known, skill, checked_headers(headers) if headers else {}, self._streaming)
+
+    def _plan_send(self, content: tuple[Any, ...], **options: Unpack[SendOptions]) -> Plan:
+        if unknown := options.keys() - SendOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+        skill = self._promises.choose_skill(options.get("skill"), options.get("tag"))
+        plan = self._plan(options.get("task"), skill, options.get("headers"))
+        request = _write_send(content, plan.known, skill, options)
+        plan.send = Call(_SEND_STREAMING, request, plan.headers)
+        plan.retry_send_for = self._weigh_send(plan.send, skill or _named_skill(request))
+        plan.send.holds_secret |= plan.known.status.state == pb.TASK_STATE_AUTH_REQUIRED
+        return plan
+
+    def _weigh_send(self, call: Call, skill: str | None) -> float:
+        """Notes on `call` what is safe to do with it, and returns for how long to retry it."""
+        request, retry_for = call.request, self._link.retry_for
+        window = self._promises.dedupe_window(skill, is_answer=bool(request.message.task_id))
+        call.repeatable = window > 0
+        if request.HasField("configuration"):
+            call.holds_secret = _has_secret(request.configuration.task_push_notification_config)
+        return min(retry_for, window / 2) if call.repeatable else retry_for
+
+
+def _write_send(
+    content: tuple[Any, ...], task: pb.Task, skill: str | None, options: SendOptions
+) -> pb.SendMessageRequest:
+    if not content:
+        raise invalid("message", "needs some content")
+    request = pb.SendMessageRequest()
+    message = request.message
+    message.message_id, message.role = options.get("message_id") or new_id(), pb.ROLE_USER
+    message.task_id, message.context_id = task.id, options.get("context_id") or task.context_id
+    for item in content:
+        message.parts.extend(to_parts(File.read(item) if isinstance(item, os.PathLike) else item))
+    if metadata := options.get("metadata"):
+        values.fill(message.metadata, metadata, "metadata")
+    if skill:
+        message.metadata.fields[SKILL_ID].string_value = skill
+    if references := options.get("references"):
+        message.reference_task_ids.extend(map(_id_of, _listed(references)))
+    if accept := options.get("accept"):
+        request.configuration.accepted_output_modes.extend(_listed(accept))
+    if webhook := options.get("webhook"):
+        config = request.configuration.task_push_notification_config
+        config.CopyFrom(
+            pb.TaskPushNotificationConfig(url=webhook) if isinstance(webhook, str) else webhook
+        )
+    return request
+
+
+def _listed(items: Sequence[Any]) -> Sequence[Any]:
+    """One string is a sequence too, but its letters are not what was meant."""
+    return [items] if isinstance(items, str) else items
+
+
+def _named_skill(request: pb.SendMessageRequest) -> str | None:
+    for holder in (request.message, request):
+        if holder.HasField("metadata") and SKILL_ID in holder.metadata.fields:
+            return holder.metadata.fields[SKILL_ID].string_value
+    return None
+
+
+def _webhook(webhook: Webhook | str) -> Webhook:
+    """A copy with an id, so that adding it twice adds it once."""
+    config = pb.TaskPushNotificationConfig(id=new_id())
+    if isinstance(webhook, str):
+        config.url = webhook
+    else:
+        config.MergeFrom(webhook)
+    return config
+
+
+def _has_secret(webhook: Webhook) -> bool:
+    return bool(webhook.token or webhook.authentication.credentials)
+
+
+def _id_of(task: Task | str) -> str:
+    task_id = task if isinstance(task, str) else task.id
+    if not task_id:
+        raise invalid("task", "has no id; to go on from a direct reply, give its context_id")
+    return task_id
+
+
+def _skill_of(task: Task | str) -> str | None:
+    return None if isinstance(task, str) else task.skill
+
+
+def _state_number(state: str) -> pb.TaskState:
+    return pb.TaskState.Value(f"TASK_STATE_{State(state)}")  # type: ignore[return-value]
+
+
+def _read_task(proto: pb.Task, skill: str | None = None) -> Task:
+    if not proto.id:
+        raise InvalidAgentResponse("the agent sent a task with no id")
+    return Task(proto, skill)

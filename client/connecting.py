@@ -1,0 +1,161 @@
+"""From an address to a Client."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from yarl import URL
+
+from a2ad.core import legacy
+from a2ad.core.errors import A2AError, InvalidAgentResponse, InvalidParams, Unavailable
+from a2ad.core.methods import GRPC, VERSION
+from a2ad.generated import a2a_pb2 as pb
+
+from . import addresses, interfaces
+from .client import Client
+from .credentials import Credentials, bearer, checked_headers
+from .discovery import find_card
+from .errors import InvalidCard, Unreachable
+from .link import Link
+from .promises import Promises
+from .tls import FilePath, Tls
+from .tokens import TokenSource
+from .transports.contract import Endpoint
+
+
+@dataclass(repr=False)
+class Connection:
+    """Use it in `async with`, or await it for a Client that you close yourself."""
+
+    address: str
+    binding: str | None
+    tenant: str | None
+    credentials: Credentials
+    tls: Tls
+    grpc_tls: bool | None
+    streaming: bool | None
+    connect_timeout: float
+    retry_for: float
+
+    def __post_init__(self) -> None:
+        self._url = addresses.parse(self.address, tls=self.tls.is_set)
+        # `host:port` alone may be either kind of server.
+        self._may_be_grpc = "://" not in self.address and self._url.path == "/"
+        self._is_grpc = self._url.scheme.startswith("grpc")
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> Client:
+        self._client = await self._open()
+        return self._client
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
+
+    async def card(self) -> tuple[pb.AgentCard, URL]:
+        """The agent's card and where it was found, without connecting to any interface."""
+        if self._is_grpc:
+            raise InvalidCard("a gRPC address has no card; give the agent's HTTP address")
+        found = await find_card(self._url, self.credentials, self.tls, self.connect_timeout)
+        try:
+            return legacy.card_from_json(found.document), found.url
+        except InvalidParams as fault:
+            where = addresses.shown(found.url)
+            raise InvalidCard(f"the card at {where} is malformed: {fault}") from None
+
+    async def _open(self) -> Client:
+        if self._is_grpc:
+            return await self._open_bare()
+        try:
+            card, card_url = await self.card()
+        except (Unavailable, InvalidAgentResponse) as error:
+            is_web_page = isinstance(error, InvalidCard)
+            if is_web_page or not self._may_be_grpc or self.binding not in (None, GRPC):
+                raise
+            try:
+                return await self._open_bare()
+            except Unreachable:
+                raise error from None
+        return await self._open_with(card, card_url)
+
+    async def _open_bare(self) -> Client:
+        card = pb.AgentCard(capabilities=pb.AgentCapabilities(streaming=True))
+        card.supported_interfaces.add(url=str(self._url), protocol_binding=GRPC)
+        return await self._open_with(card, self._url)
+
+    async def _open_with(self, card: pb.AgentCard, card_url: URL) -> Client:
+        endpoints, problems = [], []
+        for interface in interfaces.usable(card, self.binding):
+            try:
+                endpoints.append(self._endpoint(interface, card, card_url))
+            except A2AError as problem:
+                problems.append(problem)
+        if not endpoints:
+            raise problems[0]
+        link = Link(endpoints, self.credentials, self.retry_for)
+        try:
+            await link.open()
+        except BaseException:
+            await link.close()
+            raise
+        return Client(link, card, self.streaming, None)
+
+    def _endpoint(
+        self, interface: pb.AgentInterface, card: pb.AgentCard, card_url: URL
+    ) -> Endpoint:
+        url = interfaces.locate(interface, card_url, self.grpc_tls)
+        if self.credentials.are_secret:
+            self.credentials.check(url)
+        if self.tenant is not None:
+            interface.tenant = self.tenant
+        headers, query = self.credentials.placed(card, interface.protocol_binding != GRPC)
+        headers = {"a2a-version": interface.protocol_version, **headers}
+        if interface.protocol_version != VERSION and "a2a-extensions" in headers:
+            headers["x-a2a-extensions"] = headers["a2a-extensions"]
+        is_a2ad = Promises(card).resumes
+        url = url.extend_query(query)
+        return Endpoint(interface, url, headers, self.tls, self.connect_timeout, is_a2ad)
+
+
+def connect(
+    url: str,
+    *,
+    binding: str | None = None,
+    tenant: str | None = None,
+    token: str | TokenSource | None = None,
+    api_key: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    ca: FilePath | None = None,
+    cert: FilePath | None = None,
+    key: FilePath | None = None,
+    grpc_tls: bool | None = None,
+    allow_cleartext: bool = False,
+    extensions: Sequence[str] = (),
+    streaming: bool | None = None,
+    connect_timeout: float = 10,
+    retry_for: float = 60,
+) -> Connection:
+    """Reach the agent at `url`: its base address, its card's, or `grpc://host:port`.
+
+    The first interface on the card that answers is used, unless `binding` names one of `grpc`,
+    `jsonrpc` and `rest`. A call whose connection fails is tried again for `retry_for` seconds.
+    """
+    fixed = dict(headers or {})
+    if extensions:
+        fixed["a2a-extensions"] = (
+            extensions if isinstance(extensions, str) else ",".join(extensions)
+        )
+    fixed = checked_headers(fixed) | (bearer(token) if isinstance(token, str) else {})
+    source = None if isinstance(token, str) else token
+    return Connection(
+        url,
+        binding and interfaces.binding_named(binding),
+        tenant,
+        Credentials(fixed, source, api_key, allow_cleartext),
+        Tls(ca, cert, key),
+        grpc_tls,
+        streaming,
+        connect_timeout,
+        retry_for,
+    )

@@ -1,0 +1,139 @@
+"""Finds an agent's card."""
+
+import asyncio
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from a2ad.core import codec
+from a2ad.core.errors import A2AError, ParseError, Unavailable
+from a2ad.core.methods import VERSION
+from a2ad.generated import a2a_pb2 as pb
+
+from . import addresses, web
+from .card_cache import CardCache
+from .credentials import Credentials
+from .errors import InvalidCard, Unreachable, UnsafeCredentials
+from .tls import Tls
+
+_PATHS = (".well-known/agent-card.json", ".well-known/agent.json")
+_MAX_CARD_BYTES = 4 * 2**20
+_MAX_REDIRECTS = 5
+_REDIRECTS = (301, 302, 303, 307, 308)
+_cache = CardCache()
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    document: Any
+    """The card's JSON as it was served, which is what a signature covers."""
+    url: URL
+
+
+class _Absent(Exception):
+    """No card is at this path, though one may be at the next."""
+
+
+async def find_card(url: URL, credentials: Credentials, tls: Tls, timeout: float) -> Found:
+    """`url` is the agent's address, or that of the card itself if it ends in `.json`."""
+    if credentials.are_secret:
+        credentials.check(url)
+    places = [url] if url.path.endswith(".json") else [_under(url, path) for path in _PATHS]
+    absences = []
+    try:
+        async with asyncio.timeout(timeout):
+            for place in places:
+                try:
+                    return await _follow(place, credentials, tls)
+                except _Absent as absence:
+                    absences.append(absence)
+    except TimeoutError:
+        where = addresses.shown(url)
+        raise Unreachable(f"cannot reach {where}: no answer in {timeout:g} s") from None
+    raise InvalidCard(f"found no Agent Card: {addresses.shown(places[0])} {absences[0]}")
+
+
+def _under(url: URL, path: str) -> URL:
+    return url.joinpath(path).with_query(url.query)
+
+
+async def _follow(url: URL, credentials: Credentials, tls: Tls) -> Found:
+    for _ in range(_MAX_REDIRECTS):
+        try:
+            outcome = await _fetch(url, credentials, tls)
+        except web.FAILURES as error:
+            raise web.failure(error, url) from None
+        if isinstance(outcome, Found):
+            return outcome
+        _check_redirect(url, outcome, credentials)
+        url = outcome
+    raise _Absent("redirects in circles")
+
+
+def _check_redirect(source: URL, target: URL, credentials: Credentials) -> None:
+    if addresses.is_same_server(source, target):
+        return
+    hop = f"{addresses.shown(source)} redirects to {addresses.shown(target)}"
+    # The card says where calls go, so even a card fetched without credentials would steer them.
+    if credentials.are_secret:
+        raise UnsafeCredentials(f"{hop}; to trust it with your credentials, use that address")
+    if addresses.is_loopback(target) and not addresses.is_loopback(source):
+        raise InvalidCard(f"{hop}, which is this machine")
+    if addresses.has_tls(source) and not addresses.has_tls(target):
+        raise InvalidCard(f"{hop}, which has no TLS")
+
+
+async def _fetch(url: URL, credentials: Credentials, tls: Tls) -> Found | URL:
+    """The card, or the address that a redirect names."""
+    headers = {"a2a-version": VERSION, "accept": "application/json"}
+    headers |= credentials.placed(pb.AgentCard(), has_query=False)[0]
+    headers |= await credentials.renewable_headers()
+    key = hashlib.sha256(repr((str(url), headers, tls.ca, tls.cert)).encode()).digest()
+    cached = _cache.get(key)
+    # A port of this machine may serve another agent a moment later, and asking costs little.
+    if cached and cached.is_fresh and not addresses.is_loopback(url):
+        return _read(cached.body, url)
+    headers |= cached.conditions if cached else {}
+    async with (
+        web.open_session(url, tls) as session,
+        session.get(url, headers=headers, allow_redirects=False) as response,
+    ):
+        if response.status in _REDIRECTS:
+            return _redirect_target(url, response)
+        if cached and response.status == 304:
+            body = cached.body
+        elif response.status == 200:
+            body = await web.read_body(response, _MAX_CARD_BYTES)
+        else:
+            raise _refusal(url, response)
+    found = _read(body, url)
+    _cache.put(key, body, response.headers)
+    return found
+
+
+def _redirect_target(url: URL, response: aiohttp.ClientResponse) -> URL:
+    try:
+        return addresses.parse(str(url.join(URL(response.headers["Location"]))))
+    except (KeyError, ValueError, A2AError):
+        raise _Absent("redirects to no usable address") from None
+
+
+def _refusal(url: URL, response: aiohttp.ClientResponse) -> Exception:
+    problem = f"answers with status {response.status}"
+    kind = type(codec.error_from_rest(None, response.status))
+    if response.status in (401, 403, 429) or kind is Unavailable:
+        return kind(f"{addresses.shown(url)} {problem}", retry_after=web.retry_after(response))
+    return _Absent(problem)
+
+
+def _read(body: bytes, url: URL) -> Found:
+    try:
+        document = codec.loads(body)
+    except ParseError:
+        raise _Absent("is not JSON") from None
+    if not isinstance(document, dict) or not document.get("name"):
+        raise _Absent("is JSON, but not a card")
+    return Found(document, url)

@@ -1,0 +1,123 @@
+"""Carries calls to one agent: adds credentials, tries again, and moves on to another interface."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from a2ad.core.errors import A2AError, ResourceExhausted, Unauthenticated, Unavailable
+from a2ad.core.methods import Method
+
+from .credentials import Credentials, holds_secret
+from .errors import Unreachable
+from .interfaces import open_transport
+from .retry import Retry
+from .tokens import TokenUnavailable
+from .transports.contract import Endpoint, Transport
+
+
+@dataclass(slots=True, repr=False)
+class Call:
+    method: Method
+    request: Any
+    headers: dict[str, str]
+    repeatable: bool = True
+    """Whether it does no harm to send this again after it arrived."""
+    holds_secret: bool = False
+    transport: Transport | None = None
+    """Which one carried the latest try."""
+    sent_headers: dict[str, str] = field(default_factory=dict)
+
+
+class Link:
+    def __init__(self, endpoints: list[Endpoint], credentials: Credentials, retry_for: float):
+        self.retry_for = retry_for
+        self._endpoints = endpoints
+        self._credentials = credentials
+        self._current = 0
+        self._transport = open_transport(endpoints[0])
+        self._transports = {0: self._transport}
+        self._closed = False
+        self.was_reached = False
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._transport.endpoint
+
+    async def open(self) -> None:
+        retry = Retry(0)
+        while True:
+            try:
+                return await self._transport.reach()
+            except Unreachable as error:
+                if not self._move_on(error, self._transport, retry):
+                    raise Unreachable("; ".join(retry.unreachable)) from None
+
+    async def call(self, call: Call, retry_for: float | None = None) -> Any:
+        retry = None
+        while True:
+            try:
+                transport = await self.prepare(call)
+                response = await transport.call(call.method, call.request, call.sent_headers)
+            except A2AError as error:
+                retry = retry or Retry(self.retry_for if retry_for is None else retry_for)
+                await self.recover(error, call, retry)
+            else:
+                self.was_reached = True
+                return response
+
+    async def prepare(self, call: Call) -> Transport:
+        """Settle the transport and the headers for one try."""
+        headers, credentials = call.headers, self._credentials
+        if credentials.token_source:
+            headers = await credentials.renewable_headers() | headers
+        if self._closed:
+            raise RuntimeError("the client is closed")
+        if call.holds_secret or (call.headers and holds_secret(call.headers)):
+            credentials.check(self.endpoint.url)
+        call.transport, call.sent_headers = self._transport, headers
+        return self._transport
+
+    async def recover(self, error: A2AError, call: Call, retry: Retry) -> None:
+        """Return when it is time to try `call` again, or raise if that is useless or unsafe."""
+        if isinstance(error, Unreachable):
+            if self._move_on(error, call.transport, retry):
+                return
+            error = Unreachable("; ".join(retry.unreachable))
+            # An agent that never answered is more likely mistyped than restarting.
+            may_wait = self.was_reached
+        elif isinstance(error, TokenUnavailable):
+            may_wait = True
+        elif isinstance(error, Unauthenticated):
+            if retry.renewed_token or not self._credentials.discard(call.sent_headers):
+                raise error
+            retry.renewed_token = True
+            return
+        else:
+            self.was_reached = True
+            may_wait = isinstance(error, ResourceExhausted)
+            if isinstance(error, Unavailable):
+                may_wait = call.repeatable
+                if not may_wait:
+                    raise Unavailable(
+                        f"{error}; the message may have arrived, so it was not sent again",
+                        retry_after=error.retry_after,
+                    ) from None
+        if not (may_wait and await retry.wait(error.retry_after)):
+            raise error from None
+
+    def _move_on(self, error: Unreachable, failed: Transport | None, retry: Retry) -> bool:
+        """Turn to the next interface. False once all have been tried."""
+        retry.unreachable.append(error.message)
+        if failed is self._transport and not self._closed:
+            self._current = (self._current + 1) % len(self._endpoints)
+            if self._current not in self._transports:
+                self._transports[self._current] = open_transport(self._endpoints[self._current])
+            self._transport = self._transports[self._current]
+        if len(retry.unreachable) < len(self._endpoints):
+            return True
+        retry.unreachable[:] = dict.fromkeys(retry.unreachable)
+        return False
+
+    async def close(self) -> None:
+        self._closed = True
+        for transport in self._transports.values():
+            await transport.close()

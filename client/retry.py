@@ -1,0 +1,55 @@
+"""How long to wait between tries, and when to stop."""
+
+import asyncio
+import random
+import time
+
+_FIRST_DELAY = 0.02
+
+
+class Backoff:
+    """Waits that double, with jitter so that callers who failed together come back apart."""
+
+    __slots__ = ("_delay", "_longest")
+
+    def __init__(self, longest: float) -> None:
+        self._longest = longest
+        self._delay = _FIRST_DELAY
+
+    def reset(self) -> None:
+        self._delay = _FIRST_DELAY
+
+    def next_delay(self) -> float:
+        delay, self._delay = self._delay, min(self._delay * 2, self._longest)
+        return delay * random.uniform(0.5, 1)
+
+
+class Retry:
+    """One run of failures, which may last `seconds` from the first of them."""
+
+    __slots__ = ("_backoff", "_deadline", "_seconds", "renewed_token", "unreachable")
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._backoff = Backoff(longest=5)
+        self._deadline: float | None = None
+        self.renewed_token = False
+        self.unreachable: list[str] = []
+        """Why each interface that was tried since the last wait could not be reached."""
+
+    def extend(self) -> None:
+        """The agent answered, so the time allowed starts over; the waits keep growing."""
+        self._deadline = None
+        self.renewed_token = False
+
+    async def wait(self, hint: float | None) -> bool:
+        """Wait for the next try, at least as long as the agent's hint. False if time is up."""
+        now = time.monotonic()
+        if self._deadline is None:
+            self._deadline = now + self._seconds
+        left, least = self._deadline - now, max(hint or 0, 0)
+        if left <= least:
+            return False
+        self.unreachable.clear()
+        await asyncio.sleep(min(least + self._backoff.next_delay(), left))
+        return True

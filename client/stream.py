@@ -1,0 +1,243 @@
+"""Follows a task until it ends or asks, across dropped connections and restarts."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from a2ad.core import errors, lifecycle
+from a2ad.core.errors import A2AError, InvalidAgentResponse, Unavailable
+from a2ad.core.extensions import LAST_EVENT_ID
+from a2ad.core.methods import LEGACY_VERSION, METHODS
+from a2ad.generated import a2a_pb2 as pb
+
+from .assembly import Assembly
+from .errors import TaskFailed, Unreachable, WaitTimeout
+from .events import Event, Status
+from .link import Call, Link
+from .promises import Promises
+from .retry import Backoff, Retry
+from .task import Task
+from .transports.contract import Progress
+
+_SEND = METHODS["SendMessage"]
+_GET, _SUBSCRIBE = METHODS["GetTask"], METHODS["SubscribeToTask"]
+_PASSING = (Unavailable, errors.ResourceExhausted, errors.Unauthenticated)
+# How agents say that they will not stream this task, most often because it has ended.
+_NO_STREAM = (errors.UnsupportedOperation, errors.TaskNotFound, errors.MethodNotFound)
+_LONGEST_POLL = 2
+
+
+@dataclass(slots=True)
+class Plan:
+    """What to follow: the task that a message starts or answers, or one that is under way."""
+
+    known: pb.Task
+    """What the caller has seen already; the stream may change this copy."""
+    skill: str | None
+    headers: dict[str, str]
+    streaming: bool
+    send: Call | None = None
+    retry_send_for: float = 0
+
+
+class TaskStream:
+    """The events of one task, each once and in order. The last is its closing Status."""
+
+    def __init__(self, link: Link, promises: Promises, plan: Plan) -> None:
+        self._link, self._promises, self._plan = link, promises, plan
+        self._assembly = Assembly(plan.known)
+        self._send = plan.send
+        self._progress = Progress()
+        self._must_look = False
+        self._events = self._follow()
+
+    @property
+    def task(self) -> Task:
+        """The task so far, with its chunks assembled."""
+        return Task(self._assembly.task, self._plan.skill)
+
+    def __aiter__(self) -> AsyncGenerator[Event, None]:
+        return self._events
+
+    async def __anext__(self) -> Event:
+        return await anext(self._events)
+
+    async def result(self, timeout: float | None = None) -> Task:
+        """Read what is left. Returns the task once it has ended or asks; raises if it failed."""
+        if timeout is not None:
+            try:
+                async with asyncio.timeout(timeout):
+                    return await self.result()
+            except TimeoutError:
+                problem = f"no result in {timeout:g} s; the task was not canceled"
+                raise WaitTimeout(problem, self.task) from None
+        async for _ in self._events:
+            pass
+        if not self._assembly.at_rest:
+            raise RuntimeError("the stream was closed before its task came to rest")
+        return checked(self.task, self._promises)
+
+    async def aclose(self) -> None:
+        """Stop following. The task goes on."""
+        await self._events.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _follow(self) -> AsyncGenerator[Event, None]:
+        assembly, link, plan = self._assembly, self._link, self._plan
+        take, existed = assembly.take, bool(assembly.task.id)
+        retry: Retry | None = None
+        pauses = Backoff(_LONGEST_POLL)
+        try:
+            while self._must_look or not assembly.at_rest:
+                if self._must_look or not self._streams():
+                    news = await self._ask()
+                    for event in news:
+                        pauses.reset()
+                        yield event
+                    if not assembly.at_rest:
+                        await asyncio.sleep(pauses.next_delay())
+                    continue
+                sending, fresh = self._send is not None, False
+                call = self._send or self._subscription()
+                try:
+                    transport = await link.prepare(call)
+                    source = transport.stream(
+                        call.method, call.request, call.sent_headers, self._progress
+                    )
+                    try:
+                        async for response in source:
+                            self._send = None
+                            for event in take(response):
+                                fresh = True
+                                yield event
+                            if assembly.at_rest and not (sending and existed and self._in_doubt()):
+                                break
+                        else:
+                            self._ended_early()
+                    finally:
+                        await source.aclose()
+                    link.was_reached, retry = True, None
+                    self._must_look |= self._may_have_gaps(sending, existed)
+                except A2AError as error:
+                    if fresh or not retry or sending != (self._send is not None):
+                        retry = Retry(plan.retry_send_for if self._send else link.retry_for)
+                    for event in await self._recover(error, call, retry):
+                        yield event
+        except A2AError as error:
+            if assembly.task.id:
+                error.metadata["taskId"] = assembly.task.id
+            raise
+        yield Status(assembly.task.status)
+
+    def _streams(self) -> bool:
+        # A 0.3 subscription has no snapshot, so it misses chunks, and it makes the official
+        # Python server store each later chunk twice.
+        is_legacy = self._link.endpoint.interface.protocol_version == LEGACY_VERSION
+        return self._plan.streaming and (self._send is not None or not is_legacy)
+
+    def _subscription(self) -> Call:
+        headers, cursor = self._plan.headers, self._progress.last_event_id
+        if cursor and cursor.isascii() and cursor.isdecimal() and self._has_cursors():
+            headers = {**headers, LAST_EVENT_ID: cursor}
+        self._progress.opened = False
+        return Call(_SUBSCRIBE, pb.SubscribeToTaskRequest(id=self._assembly.task.id), headers)
+
+    def _has_cursors(self) -> bool:
+        # With no card to ask, the binding is gRPC, where only a2ad numbers its events.
+        promises = self._promises
+        return promises.resumes or not promises.card.name
+
+    def _in_doubt(self) -> bool:
+        """An answer's stream may begin with the task as it stood before, still asking."""
+        return self._assembly.from_snapshot and self._assembly.task.status.state in lifecycle.PARKED
+
+    def _ended_early(self) -> None:
+        if self._send:
+            raise Unavailable("the agent closed the stream before its first event")
+        if not self._assembly.task.id:
+            raise InvalidAgentResponse("the agent's stream ended without naming a task")
+        self._must_look = True
+
+    def _may_have_gaps(self, sending: bool, existed: bool) -> bool:
+        """Other servers can lose or repeat an event just after a subscription's snapshot."""
+        if self._assembly.from_snapshot:
+            return False
+        if sending:
+            return existed and not self._assembly.has_snapshot
+        return not self._promises.resumes
+
+    async def _recover(self, error: A2AError, call: Call, retry: Retry) -> Sequence[Event]:
+        if self._send:
+            if not await self._answer_arrived(error, call):
+                await self._link.recover(error, call, retry)
+            return ()
+        if not self._assembly.task.id:
+            raise error
+        if isinstance(error, _PASSING):
+            if self._progress.opened:
+                self._link.was_reached = True
+                retry.extend()
+            call.repeatable = True  # The message arrived; what is tried next is a subscription.
+            await self._link.recover(error, call, retry)
+            self._must_look = self._assembly.at_rest
+            return ()
+        # The task itself may tell more: agents report a skill's failure as an error of the stream.
+        news = await self._ask()
+        if not self._assembly.at_rest:
+            if not isinstance(error, _NO_STREAM):
+                raise error
+            self._plan.streaming = False
+        return news
+
+    async def _answer_arrived(self, error: A2AError, call: Call) -> bool:
+        """An answer that cannot be repeated shows in its task's history if it arrived."""
+        in_doubt = isinstance(error, Unavailable) and not isinstance(error, Unreachable)
+        message = call.request.message
+        if call.repeatable or not in_doubt or not message.task_id:
+            return False
+        task = await self._get()
+        if any(seen.message_id == message.message_id for seen in task.history):
+            self._send, self._must_look = None, True
+        return self._must_look
+
+    async def _ask(self) -> Sequence[Event]:
+        """Send without a stream, or else read the task as it stands."""
+        self._must_look, self._progress.last_event_id = False, None
+        call, assembly = self._send, self._assembly
+        if call is None:
+            return assembly.take_snapshot(await self._get())
+        call.method = _SEND
+        # Asked to return at once, an agent may answer an answer with the question it has just had.
+        call.request.configuration.return_immediately = not call.request.message.task_id
+        try:
+            response = await self._link.call(call, self._plan.retry_send_for)
+        except Unavailable as error:
+            if await self._answer_arrived(error, call):
+                return ()
+            raise
+        self._send = None
+        if response.HasField("message"):
+            return assembly.take_message(response.message)
+        return assembly.take_snapshot(response.task)
+
+    async def _get(self) -> pb.Task:
+        request = pb.GetTaskRequest(id=self._assembly.task.id)
+        task: pb.Task = await self._link.call(Call(_GET, request, self._plan.headers))
+        return task
+
+
+def checked(task: Task, promises: Promises) -> Task:
+    """Raises unless the task is a good result, a question, or still under way."""
+    state = task.proto.status.state
+    if state == lifecycle.COMPLETED:
+        promises.check_result(task)
+    elif state in (lifecycle.FAILED, lifecycle.REJECTED):
+        outcome = "failed" if state == lifecycle.FAILED else "was rejected"
+        raise TaskFailed(f"the task {outcome}: {task.note or 'the agent gave no reason'}", task)
+    return task

@@ -1,0 +1,143 @@
+"""gRPC."""
+
+import contextlib
+import re
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from google.rpc import status_pb2
+from grpc.aio import EOF, AioRpcError
+
+from a2ad.core import codec
+from a2ad.core.errors import A2AError, InvalidAgentResponse, RequestTooLarge, Unavailable
+from a2ad.core.extensions import FIRST_EVENT_ID
+from a2ad.core.methods import METHODS, Method
+from a2ad.generated import a2a_pb2 as pb
+
+from .. import addresses
+from ..errors import Unreachable
+from .contract import MAX_REPLY_BYTES, Endpoint, Progress, Transport
+
+_Code = grpc.StatusCode
+_READY = grpc.ChannelConnectivity.READY
+_BROKEN = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.DEADLINE_EXCEEDED)
+# gRPC reports some cut connections as INTERNAL or UNKNOWN.
+_CUT = re.compile("RST_STREAM|Stream removed|Socket closed|GOAWAY|Connection reset")
+_PROBE = "/grpc.health.v1.Health/Check"
+
+
+class GrpcTransport(Transport):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        url = endpoint.url
+        port = url.port or (443 if addresses.has_tls(url) else 80)
+        self._address = f"{url.host_subcomponent}:{port}"
+        channel: Any = _open_channel(self._address, endpoint)
+        self._channel = channel
+        self._metadata = tuple(endpoint.headers.items())
+        self._stubs: dict[Method, Any] = {
+            method: (channel.unary_stream if method.streaming else channel.unary_unary)(
+                method.grpc_path, _registered_method=True
+            )
+            for method in METHODS.values()
+        }
+
+    async def reach(self) -> None:
+        """A failed call does not tell whether it was sent, so a harmless one goes first."""
+        try:
+            await self._channel.unary_unary(_PROBE)(b"", timeout=self.endpoint.connect_timeout)
+        except AioRpcError as error:
+            if error.code() in _BROKEN:
+                raise Unreachable(
+                    f"cannot reach {self._address} by gRPC: {_cause(error)}"
+                ) from None
+
+    def _start(self, method: Method, request: Any, headers: dict[str, str]) -> Any:
+        metadata = tuple((self.endpoint.headers | headers).items()) if headers else self._metadata
+        body = self._for_tenant(request).SerializeToString()
+        return self._stubs[method](body, metadata=metadata)
+
+    async def call(self, method: Method, request: Any, headers: dict[str, str]) -> Any:
+        if self._channel.get_state() is not _READY:
+            await self.reach()
+        try:
+            return method.response.FromString(await self._start(method, request, headers))
+        except (AioRpcError, DecodeError) as error:
+            raise self._translate(error) from None
+
+    async def stream(
+        self, method: Method, request: Any, headers: dict[str, str], progress: Progress
+    ) -> AsyncGenerator[pb.StreamResponse, None]:
+        if self._channel.get_state() is not _READY:
+            await self.reach()
+        call = self._start(method, request, headers)
+        read, parse, count = call.read, pb.StreamResponse.FromString, 0
+        try:
+            while (body := await read()) is not EOF:
+                count += 1
+                yield parse(body)
+            _note(progress, await call.initial_metadata(), count)
+        except AioRpcError as error:
+            _note(progress, await call.initial_metadata(), count)
+            raise self._translate(error) from None
+        except DecodeError as error:
+            raise self._translate(error) from None
+        finally:
+            call.cancel()
+
+    def _translate(self, error: AioRpcError | DecodeError) -> A2AError:
+        if isinstance(error, DecodeError):
+            return InvalidAgentResponse(f"the agent's reply is malformed: {error}")
+        rich = (error.trailing_metadata() or grpc.aio.Metadata()).get("grpc-status-details-bin")
+        if isinstance(rich, bytes):
+            with contextlib.suppress(DecodeError):
+                return codec.error_from_status(status_pb2.Status.FromString(rich))
+        code, text = error.code(), error.details() or ""
+        if code in _BROKEN or (code in (_Code.INTERNAL, _Code.UNKNOWN) and _CUT.search(text)):
+            return Unavailable(f"the connection to {self._address} broke: {_cause(error)}")
+        if code is _Code.RESOURCE_EXHAUSTED and "larger than max" in text:
+            return RequestTooLarge(text)
+        return codec.error_from_status(status_pb2.Status(code=code.value[0], message=text))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+def _open_channel(address: str, endpoint: Endpoint) -> grpc.aio.Channel:
+    options = [
+        ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
+        ("grpc.enable_retries", 0),
+        ("grpc.enable_channelz", 0),
+        ("grpc.enable_http_proxy", int(not addresses.is_loopback(endpoint.url))),
+        ("grpc.service_config_disable_resolution", 1),
+        # Without a pool of its own, a new channel inherits the back-off of an old one.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 2000),
+        # Stock servers hang up on a client that pings more often than every five minutes.
+        ("grpc.keepalive_time_ms", 15_000 if endpoint.is_a2ad else 360_000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+    # Naming the resolver keeps a card from picking another, such as `unix:`.
+    target = f"dns:///{address}"
+    if not addresses.has_tls(endpoint.url):
+        return grpc.aio.insecure_channel(target, options)
+    credentials = grpc.ssl_channel_credentials(*endpoint.tls.pems())
+    return grpc.aio.secure_channel(target, credentials, options)
+
+
+def _note(progress: Progress, metadata: grpc.aio.Metadata, count: int) -> None:
+    first = str(metadata.get(FIRST_EVENT_ID))
+    numbered = first.isdecimal() and len(first) < 20
+    progress.opened = numbered or count > 0
+    if count:
+        progress.last_event_id = str(int(first) + count - 1) if numbered else None
+
+
+def _cause(error: AioRpcError) -> str:
+    if error.code() is _Code.DEADLINE_EXCEEDED:
+        return "no answer in time"
+    text = (error.details() or error.code().name).rpartition("last error: ")[2]
+    return re.sub(r"^[A-Z_]+: (ipv[46]:\S+: )?(Failed to connect to remote host: )?", "", text)
