@@ -30,7 +30,7 @@ def card_to_json(card: pb.AgentCard) -> Json:
     document = changed(
         _add_security(document),
         skills=each(_add_security),
-        securitySchemes=lambda schemes: {name: _flatten(s) for name, s in schemes.items()},
+        securitySchemes=lambda schemes: {name: s | _flat(s) for name, s in schemes.items()},
     )
     document["url"] = interfaces[0]["url"]
     document["preferredTransport"] = interfaces[0]["transport"]
@@ -42,6 +42,13 @@ def card_to_json(card: pb.AgentCard) -> Json:
     return document
 
 
+def security_to_json(card: pb.AgentCard) -> tuple[Json, list[Json]]:
+    """The card's schemes and requirements in 0.3's shapes, which are OpenAPI's."""
+    document = _add_security(codec.to_json(card))
+    schemes = {name: _flat(scheme) for name, scheme in document.get("securitySchemes", {}).items()}
+    return schemes, document.get("security", [])
+
+
 def _add_security(holder: Json) -> Json:
     security = [
         {name: scopes.get("list", []) for name, scopes in requirement.get("schemes", {}).items()}
@@ -50,8 +57,8 @@ def _add_security(holder: Json) -> Json:
     return holder | {"security": security} if security else holder
 
 
-def _flatten(scheme: Json) -> Json:
-    flat = dict(scheme)
+def _flat(scheme: Json) -> Json:
+    flat: Json = {}
     for wrapper, fields in scheme.items():
         flat |= {"type": _SCHEME_TYPES[wrapper], **renamed(fields, location="in")}
     return flat

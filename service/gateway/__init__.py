@@ -1,0 +1,1 @@
+"""JSON-RPC, HTTP+JSON and SSE: decode, call the dispatcher, encode."""

@@ -1,0 +1,45 @@
+"""Agent Cards as cacheable documents."""
+
+import hashlib
+from datetime import UTC, datetime
+from functools import lru_cache
+
+from aiohttp import web
+
+from a2ad.core import codec, legacy
+from a2ad.core.methods import LEGACY_VERSION
+
+from ..dispatch import Dispatcher
+from .exchange import JSON, requested_version
+
+CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+
+
+class Cards:
+    def __init__(self, dispatcher: Dispatcher, max_age: float) -> None:
+        self._dispatcher = dispatcher
+        self._caching = {"Cache-Control": f"public, max-age={max_age:.0f}", "Vary": "A2A-Version"}
+        self._modified = datetime.now(UTC).replace(microsecond=0)
+        # Bounded, since callers choose the Host header.
+        self._document = lru_cache(maxsize=64 + 4 * len(dispatcher.agents))(self._render)
+
+    async def serve(self, tenant: str, request: web.BaseRequest) -> web.Response:
+        merged = requested_version(request).startswith(LEGACY_VERSION)
+        body, etag = self._document(tenant, request.headers.get("Host"), merged)
+        if request.if_none_match is not None:
+            unchanged = any(tag.value in (etag, "*") for tag in request.if_none_match)
+        else:
+            # Only the very date that we gave: a later one may be another replica's, for its card.
+            unchanged = request.if_modified_since == self._modified
+        response = (
+            web.Response(status=304) if unchanged else web.Response(body=body, content_type=JSON)
+        )
+        response.headers.update(self._caching)
+        response.etag = etag
+        response.last_modified = self._modified
+        return response
+
+    def _render(self, tenant: str, host: str | None, merged: bool) -> tuple[bytes, str]:
+        card = self._dispatcher.card(self._dispatcher.agent(tenant), host)
+        body = codec.dumps(legacy.card_to_json(card) if merged else codec.to_json(card))
+        return body, hashlib.sha256(body).hexdigest()[:32]
