@@ -16,3 +16,6 @@ FIRST_EVENT_ID = "a2ad-first-event-id"
 
 SKILL_ID = "skillId"
 """The key, in message or request metadata, that picks a skill."""
+
+HOPS = "a2ad-hops"
+"""A header: how many delegations a call has come through."""

@@ -1,6 +1,7 @@
 """The protocol's eleven methods, read once from the proto for every binding."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from google.api import annotations_pb2
 from google.protobuf.descriptor import MethodDescriptor
@@ -35,7 +36,8 @@ class Method:
 
 
 def _describe(method: MethodDescriptor) -> Method:
-    rule = method.GetOptions().Extensions[annotations_pb2.http]
+    options: Any = method.GetOptions()
+    rule = options.Extensions[annotations_pb2.http]
     verb = rule.WhichOneof("pattern")
     return Method(
         name=method.name,

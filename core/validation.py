@@ -22,7 +22,6 @@ class Limits:
     parts: int = 1000
     """Also bounds the other lists of a request."""
     id_length: int = 256
-    task_bytes: int = 128 * 2**20
 
 
 def check_request(request: Message, limits: Limits) -> None:

@@ -50,8 +50,13 @@ class Call:
     """What the caller's `A2A-Version` says, or implies by its absence; None if nothing."""
 
     # Filled in on admission.
+    authenticated: bool = False
     caller: Caller = ANONYMOUS
     extensions: tuple[str, ...] = ()
     """The extensions that the caller asked for and the agent has. Bindings echo them."""
     trace: dict[str, str] | None = None
     """W3C trace context for the work that this call starts."""
+    hops: int = 0
+    """How many delegations the call has come through."""
+    task_id: str = ""
+    """The task that it changed, once that is known."""

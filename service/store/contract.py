@@ -120,6 +120,14 @@ class Write:
     """Added as by `Outbox.put`."""
     failure: Failure | None = None
 
+    @property
+    def size(self) -> int:
+        """Roughly, the bytes that it stores."""
+        size = len(self.snapshot) if self.snapshot else 0
+        if self.segment:
+            size += len(self.segment.body) + len(self.segment.message or b"")
+        return size + sum(map(len, self.records.values())) if self.records else size
+
 
 class Outcome(Enum):
     WRITTEN = "written"

@@ -1,0 +1,148 @@
+"""`a2ad serve`: one flag for each setting, and the life of the serving process."""
+
+import asyncio
+import gc
+import inspect
+import logging
+import os
+import resource
+import shlex
+import signal
+import sys
+import threading
+import typing
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+import uvloop
+from pydantic.fields import FieldInfo
+
+from a2ad.core.errors import SetupError
+from a2ad.service.agent import Agent
+from a2ad.service.loader import load_agents
+from a2ad.service.server import Server
+from a2ad.service.settings import Settings, flag
+from a2ad.service.store import is_postgres
+from a2ad.service.telemetry import logs, tracing
+
+from .supervisor import supervise
+
+log = logging.getLogger("a2ad")
+
+
+def serve(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(help="file.py or package.module, with :name to pick one agent of several."),
+    ] = None,
+    worker: Annotated[int | None, typer.Option(hidden=True)] = None,
+    **flags: Any,
+) -> None:
+    """Serve agents over gRPC, JSON-RPC and HTTP+JSON.
+
+    Each flag is also a variable: --grpc-port is A2AD_GRPC_PORT.
+    """
+    settings = Settings.load(**{name: v for name, v in flags.items() if v not in (None, [], ())})
+    logs.configure(settings.log_level, as_json=settings.log_format == "json")
+    if not targets:
+        raise SetupError("name what to serve, as in: a2ad serve agent.py")
+    if settings.workers > 1 and not is_postgres(settings.store):
+        raise SetupError("--workers needs --store postgresql://...: SQLite serves one process")
+    if worker is None and (settings.workers > 1 or settings.reload):
+        raise typer.Exit(uvloop.run(supervise(settings, targets)))
+    _tune_process()
+    uvloop.run(_serve(load_agents(targets), settings, worker))
+    if any(thread.name.startswith("a2ad-skill") for thread in threading.enumerate()):
+        # A `def` skill's thread cannot be stopped, and Python would wait for it without end.
+        watchdog = threading.Timer(2, os._exit, [0])
+        watchdog.daemon = True
+        watchdog.start()
+
+
+def _tune_process() -> None:
+    # Without this, each of grpcio's threads preempts the event loop whenever it wakes.
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # Each open stream over HTTP/1.1 is a socket.
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+async def _serve(agents: list[Agent], settings: Settings, worker: int | None) -> None:
+    loop = asyncio.get_running_loop()
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    if worker is not None:
+        # The supervisor holds the other end, so this ends even if it is killed.
+        loop.add_reader(0, stop.set)
+    tracing.export_if_configured()
+    server = Server(*agents, settings=settings)
+    await server.start()
+    # What start-up made lives for good, and short-lived objects need fewer looks than the default.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    if not worker:
+        print(_banner(server), flush=True)
+    await stop.wait()
+    loop.remove_reader(0)
+    if running := server.engine.scheduler.load:
+        log.info(
+            "Stopping; %d running tasks get %g s. Ctrl-C again ends them now",
+            running,
+            settings.grace,
+        )
+    impatience = asyncio.create_task(hurry.wait())
+    impatience.add_done_callback(lambda _: server.engine.scheduler.cut_short())
+    await server.stop()
+
+
+def _banner(server: Server) -> str:
+    settings, several = server.settings, len(server.agents) > 1
+    base = server.url + settings.prefix
+    urls = {
+        agent: f"{base}/{tenant}" if several else base for tenant, agent in server.agents.items()
+    }
+    lines = [
+        f"Serving {agent.name} ({', '.join(agent.skills)}) at {url}" for agent, url in urls.items()
+    ]
+    store = "PostgreSQL" if is_postgres(settings.store) else settings.store
+    lines += [f"  gRPC   {server.grpc_address}", f"  HTTP   {server.url}", f"  Store  {store}"]
+    agent, url = next(iter(urls.items()))
+    examples = [text for skill in agent.skills.values() for text in skill.examples]
+    if all(skill.input_model for skill in agent.skills.values()):
+        return "\n".join([*lines, f"Try: a2ad card {url}"])
+    return "\n".join([*lines, f"Try: a2ad send {url} {shlex.quote([*examples, 'Hello'][0])}"])
+
+
+def _option(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values stay text here: Settings reads them, the same way as it reads variables."""
+    kind: Any = list[str] if typing.get_origin(field.annotation) is list else str
+    spelling = flag(name)
+    if field.annotation is bool:
+        kind, spelling = bool, f"{spelling}/{flag(f'no_{name}')}"
+    default = field.get_default(call_default_factory=True)
+    group = next(base for base in Settings.__bases__ if name in base.model_fields)  # type: ignore[attr-defined]
+    option = typer.Option(
+        spelling,
+        help=field.description,
+        show_default=False if default in (None, "", []) else str(default),
+        rich_help_panel=group.__name__.removesuffix("Settings"),
+    )
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _take_a_flag_for_each_setting() -> None:
+    *own, _ = inspect.signature(serve).parameters.values()
+    options = [_option(name, field) for name, field in Settings.model_fields.items()]
+    serve.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
+    serve.__annotations__ = {option.name: option.annotation for option in (*own, *options)}
+
+
+_take_a_flag_for_each_setting()

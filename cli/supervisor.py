@@ -1,0 +1,111 @@
+"""Running the server in child processes, for `--workers` and `--reload`."""
+
+import asyncio
+import logging
+import signal
+import sys
+import time
+from asyncio.subprocess import PIPE, Process
+from contextlib import suppress
+from pathlib import Path
+
+from a2ad.service.addresses import listen
+from a2ad.service.loader import is_file
+from a2ad.service.settings import Settings
+
+log = logging.getLogger("a2ad")
+
+# A worker that exits with an error this soon is set up wrongly: starting it again would not help.
+_START_UP_SECONDS = 30
+
+
+class Worker:
+    def __init__(self, arguments: list[str]) -> None:
+        self._command = [sys.executable, "-m", "a2ad", *sys.argv[1:], *arguments]
+        self.process: Process | None = None
+
+    async def run(self) -> int:
+        # In a session of its own, so that Ctrl-C reaches it once, through the supervisor.
+        self.process = await asyncio.create_subprocess_exec(
+            *self._command, stdin=PIPE, start_new_session=True
+        )
+        return await self.process.wait()
+
+    def terminate(self) -> None:
+        if self.process:
+            with suppress(ProcessLookupError):
+                self.process.terminate()
+
+
+class Supervisor:
+    def __init__(self, settings: Settings) -> None:
+        self._reloads = settings.reload
+        self._stopping = asyncio.Event()
+        self._restart = asyncio.Event()
+        self.exit_code = 0
+        # Taken once without sharing, to find a clash and to give every worker the same ports.
+        with (
+            listen(settings.host, settings.port, "port") as http,
+            listen(settings.host, settings.grpc_port, "grpc_port") as grpc,
+        ):
+            ports = [f"--port={http.getsockname()[1]}", f"--grpc-port={grpc.getsockname()[1]}"]
+        if settings.reload:
+            ports.append(f"--grace={min(settings.grace, 1)}")
+        self._workers = []
+        for index in range(settings.workers):
+            own = (
+                [f"--metrics-port={settings.metrics_port + index}"] if settings.metrics_port else []
+            )
+            self._workers.append(Worker([f"--worker={index}", *ports, *own]))
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.restart()
+
+    def restart(self) -> None:
+        self._restart.set()
+        self._restart = asyncio.Event()
+        for worker in self._workers:
+            worker.terminate()
+
+    async def run(self) -> None:
+        await asyncio.gather(*map(self._keep_running, self._workers))
+
+    async def _keep_running(self, worker: Worker) -> None:
+        first_start = time.monotonic()
+        while not self._stopping.is_set():
+            restart = self._restart
+            code = await worker.run()
+            if restart.is_set():
+                continue
+            if self._reloads:
+                log.info("Waiting for a change")
+                await restart.wait()
+            elif code > 0 and time.monotonic() - first_start < _START_UP_SECONDS:
+                self.exit_code = code
+                self.stop()
+            else:
+                log.warning("A worker ended with status %d; starting another", code)
+                await asyncio.sleep(1)
+
+    async def restart_on_changes(self, folders: set[Path]) -> None:
+        from watchfiles import PythonFilter, awatch
+
+        logging.getLogger("watchfiles").setLevel(logging.WARNING)
+        async for _ in awatch(*folders, watch_filter=PythonFilter(), stop_event=self._stopping):
+            log.info("Reloading")
+            self.restart()
+
+
+async def supervise(settings: Settings, targets: list[str]) -> int:
+    """Returns the exit code."""
+    supervisor = Supervisor(settings)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, supervisor.stop)
+    jobs = [supervisor.run()]
+    if settings.reload:
+        sources = [target.partition(":")[0] for target in targets]
+        folders = {Path(source).parent if is_file(source) else Path() for source in sources}
+        jobs.append(supervisor.restart_on_changes({f for f in folders if f.is_dir()} or {Path()}))
+    await asyncio.gather(*jobs)
+    return supervisor.exit_code

@@ -1,0 +1,54 @@
+"""Parsing protobuf bytes, with an error that names the field at fault."""
+
+from itertools import islice
+from typing import Any, TypeVar
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from .codec.fields import is_repeated
+from .errors import InvalidParams, invalid
+from .values import MAX_DEPTH
+
+M = TypeVar("M", bound=Message)
+
+# Finding the culprit costs Python time for each field, so it is given up on in a huge message.
+_MOST_FIELDS = 2000
+
+
+def parse(kind: type[M], wire: bytes) -> M:
+    try:
+        return kind.FromString(wire)
+    except DecodeError:
+        fault = _find_fault(kind.DESCRIPTOR, wire, "")
+        raise fault or InvalidParams(f"The request is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def _find_fault(descriptor: Any, wire: bytes, path: str) -> InvalidParams | None:
+    if descriptor.full_name in ("google.protobuf.Value", "google.protobuf.Struct"):
+        return invalid(
+            path, f"is nested deeper than the limit of {MAX_DEPTH} levels, or is not valid Unicode"
+        )
+    try:
+        fields: Any = UnknownFieldSet(Empty.FromString(wire))
+    except DecodeError:
+        return None
+    seen: dict[int, int] = {}
+    for raw in islice(fields, _MOST_FIELDS):
+        field = descriptor.fields_by_number.get(raw.field_number)
+        if field is None or not isinstance(raw.data, bytes):
+            continue
+        index = seen[field.number] = seen.get(field.number, -1) + 1
+        here = f"{path}.{field.json_name}".lstrip(".") + (f"[{index}]" * is_repeated(field))
+        try:
+            if field.type == field.TYPE_STRING:
+                raw.data.decode()
+            elif field.message_type:
+                GetMessageClass(field.message_type).FromString(raw.data)
+        except UnicodeDecodeError:
+            return invalid(here, "is not valid Unicode")
+        except DecodeError:
+            return _find_fault(field.message_type, raw.data, here)
+    return None

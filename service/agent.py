@@ -1,0 +1,91 @@
+"""What a user declares: an agent and its skills."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+
+from .skill import Skill, SkillOptions
+
+if TYPE_CHECKING:
+    from .run import Run
+
+F = TypeVar("F", bound=Callable[..., Any])
+Router = Callable[["Run"], str | Awaitable[str | None] | None]
+
+_TENANT = re.compile(r"\w[\w.-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Extension:
+    """A protocol extension to declare in the card. `run.extensions` has those a caller asks for."""
+
+    uri: str
+    description: str = ""
+    required: bool = False
+    params: Mapping[str, Any] | None = None
+
+
+class Agent:
+    """Holds skills. Its card is derived from them and from the server's settings.
+
+    `tenant` names the agent in URLs and in the store, and defaults to `name` in lower case with
+    hyphens. Set it before renaming an agent, or its stored tasks are no longer its own.
+    `provider` is an organisation and its URL.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        *,
+        version: str = "1.0.0",
+        tenant: str | None = None,
+        provider: tuple[str, str] | None = None,
+        documentation_url: str | None = None,
+        icon_url: str | None = None,
+        extensions: Sequence[Extension] = (),
+    ) -> None:
+        if not name.strip():
+            raise ValueError("an agent needs a name")
+        self.name = name
+        self.description = description
+        self.version = version
+        self.tenant = tenant or "-".join(re.findall(r"\w+", name.lower()))[:64] or "agent"
+        if not _TENANT.fullmatch(self.tenant):
+            raise ValueError(f"tenant {tenant!r} must be up to 64 letters, digits, '.', '_' or '-'")
+        self.provider = provider
+        self.documentation_url = documentation_url
+        self.icon_url = icon_url
+        self.extensions = tuple(extensions)
+        self.skills: dict[str, Skill] = {}
+        self.route: Router | None = None
+
+    @overload
+    def skill(self, function: F, /, **options: Unpack[SkillOptions]) -> F: ...
+    @overload
+    def skill(self, /, **options: Unpack[SkillOptions]) -> Callable[[F], F]: ...
+    def skill(
+        self, function: F | None = None, /, **options: Unpack[SkillOptions]
+    ) -> F | Callable[[F], F]:
+        """Declare a function as a skill: `@agent.skill`, or with options `@agent.skill(...)`."""
+
+        def declare(function: F) -> F:
+            self.add(Skill.from_function(function, **options))
+            return function
+
+        return declare if function is None else declare(function)
+
+    def add(self, skill: Skill) -> None:
+        if skill.id in self.skills:
+            raise ValueError(f"{self.name} already has a skill called {skill.id!r}")
+        if skill.default and any(other.default for other in self.skills.values()):
+            raise ValueError(f"{self.name} already has a default skill")
+        self.skills[skill.id] = skill
+
+    def router(self, function: F) -> F:
+        """Declare the function that picks a skill id for a message, or None to leave it open."""
+        if self.route:
+            raise ValueError(f"{self.name} already has a router")
+        self.route = function
+        return function

@@ -1,0 +1,60 @@
+"""Ending a task from outside, wherever it runs."""
+
+from collections.abc import Sequence
+
+from a2ad.core.errors import TaskNotCancelable
+from a2ad.core.lifecycle import ACTIVE, CANCELED, PARKED, TERMINAL, state_name
+from a2ad.core.parts import to_parts
+from a2ad.generated import a2a_pb2 as pb
+
+from ..store.contract import Outcome, Store, TaskRow
+from .committer import Committer
+from .events import restore
+from .live import LiveTask
+from .reading import copy_of
+from .scheduler import Scheduler
+
+
+class Canceller:
+    def __init__(self, store: Store, committer: Committer, scheduler: Scheduler) -> None:
+        self._store = store
+        self._committer = committer
+        self._scheduler = scheduler
+
+    async def cancel(self, agent: str, caller: str, task_id: str) -> tuple[TaskRow, pb.Task]:
+        """Returns the task, CANCELED. Cancelling twice is no error."""
+        reader = self._scheduler.reader
+        while True:
+            row = await reader.row(agent, caller, task_id)
+            if row.state == CANCELED:
+                return await reader.view(agent, caller, task_id)
+            if row.state in TERMINAL:
+                raise TaskNotCancelable(
+                    f"Task {task_id} is already {state_name(row.state)}",
+                    metadata={"taskId": task_id},
+                )
+            live = self._scheduler.running(task_id)
+            if live is None:
+                if row.state in ACTIVE:
+                    await self._store.revoke(task_id)
+                live = LiveTask(self._committer, *await reader.stored(agent, caller, task_id))
+            if live.closed:
+                await live.flushed(patient=False)
+            elif live.state not in TERMINAL and await self._end(live):
+                return live.row, copy_of(live.task)
+
+    async def expire(self, task_id: str, parked_before: int, reason: str) -> None:
+        """Cancel a task if it is still waiting for an answer that it asked for before then."""
+        for stored in await self._store.load([task_id]):
+            if stored.row.state in PARKED and stored.row.status_at < parked_before:
+                live = LiveTask(self._committer, stored.row, await restore(stored))
+                await self._end(live, to_parts(reason))
+
+    async def _end(self, live: LiveTask, parts: Sequence[pb.Part] = ()) -> bool:
+        live.set_status(CANCELED, parts)
+        if await live.flushed(patient=False) is not Outcome.WRITTEN:
+            return False
+        # A turn that began while this cancel was on its way has been fenced out by it.
+        if late := self._scheduler.running(live.row.id):
+            late.lose()
+        return True

@@ -1,0 +1,24 @@
+"""What the caller and the operator each get to see of an exception in a user's code."""
+
+import logging
+import secrets
+import traceback
+
+from ..store.contract import Failure
+
+log = logging.getLogger("a2ad.skill")
+
+
+def report(error: BaseException, where: str) -> tuple[str, Failure]:
+    """Log the error in full. Returns a neutral message for the caller, and the operator's copy."""
+    reference = secrets.token_hex(6)
+    log.error("%s failed (reference %s)", where, reference, exc_info=error)
+    detail = f"reference {reference}\n{''.join(traceback.format_exception(error))}"
+    message = f"The agent hit an internal error (reference {reference})"
+    return message, failure(type(error).__qualname__, detail)
+
+
+def failure(cause: str, detail: str) -> Failure:
+    # Any store can keep it: bounded, valid Unicode, and without NUL.
+    text = detail[-8000:].encode(errors="backslashreplace").decode()
+    return Failure(cause, text.replace("\0", "\\0"))

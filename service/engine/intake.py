@@ -1,0 +1,260 @@
+"""Accepting a message: as a new task, as an answer, or as a repeat of one already accepted."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from a2ad.core.errors import A2AError, Unavailable, UnsupportedOperation, invalid
+from a2ad.core.ids import new_id, now_ms
+from a2ad.core.lifecycle import ACTIVE, AUTH_REQUIRED, PARKED, SUBMITTED, WORKING, state_name
+from a2ad.generated import a2a_pb2 as pb
+
+from .. import routing
+from ..agent import Agent
+from ..call import Call, Caller
+from ..run import Run
+from ..settings import Settings
+from ..skill import Skill
+from ..store.contract import Outcome, Receipt, Store, StoreUnavailable, TaskRow, Webhook
+from . import records, taskless
+from .committer import Committer
+from .events import Event
+from .live import LiveTask
+from .origin import Origin
+from .scheduler import Scheduler
+from .turn import FirstInput
+
+WebhookFor = Callable[[str, int], Webhook]
+"""Makes the request's inline webhook, given a task's id and the last event that it skips."""
+
+
+class Send(NamedTuple):
+    agent: Agent
+    request: pb.SendMessageRequest
+    call: Call
+    webhook_for: WebhookFor | None = None
+
+
+class Accepted(NamedTuple):
+    task_id: str
+    live: LiveTask | None = None
+    """None for a repeat."""
+    events: list[Event] | None = None
+    """For a new task, those that its acceptance committed."""
+
+
+class Intake:
+    def __init__(
+        self,
+        store: Store,
+        committer: Committer,
+        scheduler: Scheduler,
+        settings: Settings,
+        permit_task: Callable[[Agent, Caller], Awaitable[None]],
+    ) -> None:
+        self._store = store
+        self._committer = committer
+        self._scheduler = scheduler
+        self._threads = scheduler.threads
+        self._permit_task = permit_task
+        self._window_ms = round(settings.effective_dedupe_window * 1000)
+        self._size_limit = settings.max_task_bytes
+
+    async def accept(self, send: Send) -> Accepted | pb.Message:
+        message = send.request.message
+        _make_canonical(message)
+        if message.task_id:
+            return await self._once(send, self._receipt(send, ""), self._answer)
+        skill_id = routing.requested_skill(send.request)
+        if skill_id is None and send.agent.route:
+            # A router need not choose the same way twice, so its choice is no part of the key.
+            receipt = self._receipt(send, "")
+            if repeat := await self._find_repeat(receipt):
+                return repeat
+            chosen = await taskless.route(send.agent.route, self._input(send), self._threads)
+            skill = routing.choose_skill(send.agent, chosen, message, send.call.caller)
+        else:
+            skill = routing.choose_skill(send.agent, skill_id, message, send.call.caller)
+            receipt = self._receipt(send, skill.id)
+        _check_caller(send, skill)
+        arguments = skill.read_arguments(message)
+        if not skill.task:
+            return await taskless.reply(skill, self._input(send), arguments, self._threads)
+        return await self._once(send, receipt, self._create, skill, arguments)
+
+    def _receipt(self, send: Send, skill_id: str) -> Receipt | None:
+        if not self._window_ms:
+            return None
+        scope = (send.agent.tenant, send.call.caller.id, skill_id)
+        return Receipt(records.digest_of(send.request.message, *scope), now_ms() + self._window_ms)
+
+    async def _once(
+        self,
+        send: Send,
+        receipt: Receipt | None,
+        attempt: Callable[..., Awaitable[Accepted | None]],
+        *arguments: Any,
+    ) -> Accepted:
+        """Try until the message is accepted, is refused, or turns out to be a repeat.
+
+        Repeats are rare, so the store is asked only once a write or a refusal gives cause.
+        """
+        while True:
+            try:
+                if accepted := await attempt(send, receipt, *arguments):
+                    return accepted
+            except A2AError as refusal:
+                can_ask = not isinstance(refusal, StoreUnavailable)
+                if can_ask and (repeat := await self._find_repeat(receipt)):
+                    return repeat
+                raise
+            if repeat := await self._find_repeat(receipt):
+                return repeat
+
+    async def _find_repeat(self, receipt: Receipt | None) -> Accepted | None:
+        task_id = await self._store.find_receipt(receipt.key) if receipt else None
+        return Accepted(task_id) if task_id else None
+
+    async def _create(
+        self, send: Send, receipt: Receipt | None, skill: Skill, arguments: tuple[Any, ...]
+    ) -> Accepted | None:
+        agent, request, call, _ = send
+        await self._permit_task(agent, call.caller)
+        starts = self._starts_now()
+        message = request.message
+        context_id = message.context_id or new_id()
+        task_id = new_id()
+        stored = _with_ids(message, task_id, context_id)
+        self._check_size(len(stored))
+        live = LiveTask.create(
+            self._committer, agent.tenant, call.caller.id, skill.id, task_id, context_id
+        )
+        origin = _origin(send)
+        _note_call(live, send, receipt, origin)
+        changes = live.grow(len(stored))
+        changes.message = stored
+        if request.HasField("metadata"):
+            live.record(records.METADATA, request.metadata.SerializeToString())
+        if not await self._commit(live, skill, starts, FirstInput(request, arguments, origin)):
+            return None
+        return Accepted(task_id, live, changes.events)
+
+    async def _answer(self, send: Send, receipt: Receipt | None) -> Accepted:
+        agent, request, call, _ = send
+        message = request.message
+        reader = self._scheduler.reader
+        asked = await reader.row(agent.tenant, call.caller.id, message.task_id)
+        skill = _skill_to_answer(send, asked)
+        row, fold = await reader.stored(agent.tenant, call.caller.id, asked.id)
+        # The loser of a race is never tried again: by then the task may be asking something else.
+        overtaken = UnsupportedOperation("Another call has just answered or ended this task")
+        if row.seq != asked.seq:
+            raise overtaken
+        starts = self._starts_now()
+        stored = _with_ids(message, row.id, row.context_id)
+        self._check_size(row.size + len(stored))
+        live = LiveTask(self._committer, row, fold)
+        _note_call(live, send, receipt, _origin(send))
+        if row.state == AUTH_REQUIRED:
+            live.record(records.secret_answer(fold.task.status.message.message_id), stored)
+        else:
+            live.grow(len(stored)).message = stored
+        if not skill.durable:
+            live.record(records.METADATA, request.metadata.SerializeToString())
+        if not starts:
+            live.set_status(SUBMITTED)
+        if not await self._commit(live, skill, starts):
+            raise overtaken
+        return Accepted(row.id, live)
+
+    def _starts_now(self) -> bool:
+        """Whether there is room to run one more; if not, there is room to queue it."""
+        scheduler = self._scheduler
+        if scheduler.draining:
+            raise Unavailable("The server is shutting down; try again", retry_after=0.1)
+        if self._committer.failing:
+            raise StoreUnavailable
+        if scheduler.has_room():
+            return True
+        scheduler.check_backlog()
+        return False
+
+    def _check_size(self, size: int) -> None:
+        if size > self._size_limit:
+            raise invalid("message", f"takes the task past the limit of {self._size_limit} bytes")
+
+    async def _commit(
+        self, live: LiveTask, skill: Skill, starts: bool, first: FirstInput | None = None
+    ) -> bool:
+        if starts:
+            live.set_status(WORKING)
+            self._scheduler.start(live, skill, first)
+        else:
+            live.release()
+            self._scheduler.backlog += 1
+        return await live.flushed(patient=False) is Outcome.WRITTEN
+
+    def _input(self, send: Send) -> Run:
+        """For a router or a direct skill, which have no task."""
+        message = send.request.message
+        return Run(
+            message=message,
+            metadata=send.request.metadata,
+            agent=send.agent.tenant,
+            caller=send.call.caller,
+            context_id=message.context_id or new_id(),
+            origin=_origin(send),
+            reader=self._scheduler.reader,
+        )
+
+
+def _make_canonical(message: pb.Message) -> None:
+    """Remove what one binding keeps and another drops, so that a repeat looks the same on all."""
+    message.DiscardUnknownFields()
+    holders: list[pb.Message | pb.Part] = [message, *message.parts]
+    for holder in holders:
+        if holder.HasField("metadata") and not holder.metadata.fields:
+            holder.ClearField("metadata")
+
+
+def _with_ids(message: pb.Message, task_id: str, context_id: str) -> bytes:
+    """The message as history shows it. Joining protobuf encodings merges them, without a copy."""
+    ids = pb.Message(task_id=task_id, context_id=context_id)
+    return message.SerializeToString() + ids.SerializeToString()
+
+
+def _origin(send: Send) -> Origin:
+    call = send.call
+    modes = tuple(send.request.configuration.accepted_output_modes)
+    return Origin(tuple(call.caller.scopes), call.extensions, modes, call.trace, call.hops)
+
+
+def _note_call(live: LiveTask, send: Send, receipt: Receipt | None, origin: Origin) -> None:
+    live.origin = origin.dump()
+    changes = live.changes()
+    changes.accepts_message = True
+    changes.receipt = receipt
+    if send.webhook_for:
+        changes.webhook = send.webhook_for(live.row.id, live.row.seq)
+
+
+def _check_caller(send: Send, skill: Skill) -> None:
+    routing.check_scopes(skill, send.call.caller)
+    if send.request.HasField("configuration"):
+        routing.check_output(skill, send.request.configuration.accepted_output_modes)
+
+
+def _skill_to_answer(send: Send, row: TaskRow) -> Skill:
+    message = send.request.message
+    if message.context_id and message.context_id != row.context_id:
+        raise invalid("message.contextId", f"is not the context of task {row.id}")
+    if row.state not in PARKED:
+        advice = "wait for it to ask" if row.state in ACTIVE else "start a new task in its context"
+        raise UnsupportedOperation(
+            f"Task {row.id} is {state_name(row.state)} and takes no message: {advice}"
+        )
+    skill = send.agent.skills.get(row.skill)
+    if skill is None or not skill.task:
+        raise UnsupportedOperation(f"The agent no longer has this task's skill, {row.skill!r}")
+    _check_caller(send, skill)
+    routing.check_input(skill, message.parts, answer=True)
+    return skill

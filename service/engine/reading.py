@@ -1,0 +1,81 @@
+"""Reading tasks for their owner. To anyone else, a task does not exist."""
+
+from collections.abc import Callable, Sequence
+
+from a2ad.core.errors import TaskNotFound, quoted
+from a2ad.core.lifecycle import STATES, Fold
+from a2ad.generated import a2a_pb2 as pb
+
+from ..store.contract import Store, TaskFilter, TaskRow
+from .events import restore
+from .live import LiveTask
+
+# What stock gRPC clients accept, less room for the envelope.
+REPLY_BYTES = 4 * 2**20 - 4096
+
+
+def not_found(task_id: str) -> TaskNotFound:
+    return TaskNotFound(f"There is no task {quoted(task_id)}", metadata={"taskId": task_id})
+
+
+def copy_of(task: pb.Task) -> pb.Task:
+    copy = pb.Task()
+    copy.CopyFrom(task)
+    return copy
+
+
+def trim_history(task: pb.Task, length: int | None, size_bound: int) -> None:
+    """Keep the last `length` messages; without a length, as many as fit in one reply."""
+    history = task.history
+    if length is not None:
+        del history[: max(0, len(history) - length)]
+    elif size_bound > REPLY_BYTES * 0.9 and (excess := task.ByteSize() - REPLY_BYTES) > 0:
+        dropped = 0
+        while excess > 0 and dropped < len(history):
+            excess -= history[dropped].ByteSize()
+            dropped += 1
+        del history[:dropped]
+
+
+class TaskReader:
+    def __init__(self, store: Store, running: Callable[[str], LiveTask | None]) -> None:
+        self._store = store
+        self._running = running
+
+    async def row(self, agent: str, caller: str, task_id: str) -> TaskRow:
+        row = await self._store.row(task_id)
+        if row is None or row.agent != agent or row.caller != caller:
+            raise not_found(task_id)
+        return row
+
+    async def stored(self, agent: str, caller: str, task_id: str) -> tuple[TaskRow, Fold]:
+        for stored in await self._store.load([task_id]):
+            if stored.row.agent == agent and stored.row.caller == caller:
+                return stored.row, await restore(stored)
+        raise not_found(task_id)
+
+    async def view(self, agent: str, caller: str, task_id: str) -> tuple[TaskRow, pb.Task]:
+        """The task as committed, in a copy of the reader's own."""
+        live = self._running(task_id)
+        if live and live.row.agent == agent and live.row.caller == caller:
+            # Memory saves folding a long log, but only the store knows that it is still ours.
+            head = (await self._store.heads([task_id])).get(task_id)
+            if head and head.owned and head.seq <= live.row.seq:
+                return live.row, copy_of(live.task)
+        row, fold = await self.stored(agent, caller, task_id)
+        return row, fold.task
+
+    async def those_owned(self, agent: str, caller: str, task_ids: Sequence[str]) -> list[pb.Task]:
+        return [
+            (await restore(stored)).task
+            for stored in await self._store.load(list(dict.fromkeys(task_ids)))
+            if stored.row.agent == agent and stored.row.caller == caller
+        ]
+
+    async def in_context(
+        self, agent: str, caller: str, context_id: str, limit: int, *, but: str
+    ) -> list[pb.Task]:
+        match = TaskFilter(agent, caller, STATES, context_id)
+        rows = await self._store.page(match, None, limit + 1)
+        latest = [row.id for row in rows if row.id != but][:limit]
+        return await self.those_owned(agent, caller, sorted(latest))

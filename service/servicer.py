@@ -1,0 +1,113 @@
+"""The gRPC binding of every method: parse, call the dispatcher, serialise."""
+
+import ssl
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from typing import NoReturn, TypeAlias
+from urllib.parse import unquote
+
+import grpc
+
+from a2ad.core import wire
+from a2ad.core.errors import A2AError
+from a2ad.core.extensions import FIRST_EVENT_ID
+from a2ad.core.methods import GRPC, METHODS, SERVICE, Method
+
+from .call import Call
+from .dispatch import Dispatcher
+
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+
+_EXTENSIONS = "a2a-extensions"
+# The text travels three times in the trailers, and stock clients accept only 8 KiB of those.
+_ERROR_TEXT_BYTES = 900
+
+
+class Servicer:
+    """Handlers take and give bytes: events are already serialised, and a request that does not
+    parse gets INVALID_ARGUMENT rather than grpcio's own INTERNAL."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            name: grpc.unary_stream_rpc_method_handler(self._streaming(method))
+            if method.streaming
+            else grpc.unary_unary_rpc_method_handler(self._unary(method))
+            for name, method in METHODS.items()
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+
+    def _unary(self, method: Method) -> Callable[[bytes, Context], Awaitable[bytes]]:
+        async def handle(request: bytes, context: Context) -> bytes:
+            call = _call_of(context)
+            try:
+                await self._dispatcher.authenticate(call)
+                reply = await self._dispatcher.call(
+                    method, wire.parse(method.request, request), call
+                )
+            except A2AError as error:
+                await _abort(context, error)
+            if call.extensions:
+                await _send_headers(context, call)
+            return reply.SerializeToString()
+
+        return handle
+
+    def _streaming(self, method: Method) -> Callable[[bytes, Context], Awaitable[None]]:
+        async def handle(request: bytes, context: Context) -> None:
+            call = _call_of(context)
+            try:
+                await self._dispatcher.authenticate(call)
+                parsed = wire.parse(method.request, request)
+                with closing(await self._dispatcher.stream(method, parsed, call)) as stream:
+                    await _send_headers(context, call, (FIRST_EVENT_ID, str(stream.first_seq)))
+                    while batch := await stream.next_batch():
+                        for event in batch:
+                            await context.write(event.wire)
+            except A2AError as error:
+                await _abort(context, error)
+
+        return handle
+
+
+class _Peer:
+    __slots__ = ("_context",)
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def address(self) -> str:
+        # Such as ipv4:127.0.0.1:50000 or ipv6:%5B::1%5D:50000.
+        return unquote(self._context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+
+    def certificate(self) -> bytes | None:
+        for pem in self._context.auth_context().get("x509_pem_cert", ()):
+            return ssl.PEM_cert_to_DER_cert(pem.decode())
+        return None
+
+    def query(self, name: str) -> None:
+        return None
+
+
+def _call_of(context: Context) -> Call:
+    headers: dict[str, str] = {}
+    for name, value in context.invocation_metadata() or ():
+        if isinstance(value, str):
+            headers[name] = f"{headers[name]},{value}" if name in headers else value
+    # The service's name already says 1.0, so here a missing version does not mean 0.3.
+    return Call(GRPC, headers, _Peer(context), requested_version=headers.get("a2a-version") or None)
+
+
+async def _send_headers(context: Context, call: Call, *headers: tuple[str, str]) -> None:
+    echo = ((_EXTENSIONS, ",".join(call.extensions)),) if call.extensions else ()
+    # Some clients look for the echo only in the trailers.
+    context.set_trailing_metadata(echo)
+    await context.send_initial_metadata(headers + echo)
+
+
+async def _abort(context: Context, error: A2AError) -> NoReturn:
+    error.message = error.message.encode()[:_ERROR_TEXT_BYTES].decode(errors="ignore")
+    trailers = (("grpc-status-details-bin", error.to_status().SerializeToString()),)
+    await context.abort(grpc.StatusCode[error.grpc_status], error.message, trailers)

@@ -1,0 +1,118 @@
+"""Transactions on the file, and which thread each part of them runs on.
+
+sqlite3 gives up the GIL at every statement, and a thread then waits milliseconds to get it back
+from a busy event loop. So short statements run on the loop, where they cost microseconds. What can
+take long goes to a thread: every COMMIT, which waits for the disk, and whatever is marked `aside`.
+"""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import orjson
+
+from ..contract import StoreUnavailable
+from .file import connect
+
+T = TypeVar("T")
+Work = Callable[[sqlite3.Connection], T]
+
+log = logging.getLogger("a2ad.store")
+
+_BUSY_PAUSE = 0.005
+_BUSY_TRIES = 1000
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._writer = connect(path)
+        self._writer.executescript("PRAGMA busy_timeout = 0; PRAGMA cache_size = -32768;")
+        self._reader = connect(path)
+        self._aside_reader = connect(path)
+        self._write_thread = ThreadPoolExecutor(1, "a2ad-commit")
+        self._read_thread = ThreadPoolExecutor(1, "a2ad-read")
+        self._write_turn = asyncio.Lock()
+
+    def read(self, work: Work[T]) -> T:
+        return _read(self._reader, work)
+
+    async def read_aside(self, work: Work[T]) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._read_thread, _read, self._aside_reader, work)
+
+    async def write(self, work: Work[T], *, aside: bool = False) -> T:
+        await self._write_turn.acquire()
+        try:
+            await self._begin()
+            if not aside:
+                result = self._in_transaction(work)
+                work = lambda db: result  # noqa: E731
+            loop = asyncio.get_running_loop()
+            commit = loop.run_in_executor(self._write_thread, self._finish, work)
+        except BaseException:
+            self._write_turn.release()
+            raise
+        # The connection stays taken until the thread is done, even if this caller is cancelled.
+        commit.add_done_callback(lambda _: self._write_turn.release())
+        return await asyncio.shield(commit)
+
+    async def _begin(self) -> None:
+        """Wait, without blocking the loop, for an operator's command to finish its own write."""
+        for _ in range(_BUSY_TRIES):
+            try:
+                self._writer.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                    raise _unavailable(error) from error
+            await asyncio.sleep(_BUSY_PAUSE)
+        raise _unavailable("another process holds its write lock")
+
+    def _finish(self, work: Work[T]) -> T:
+        result = self._in_transaction(work)
+        self._in_transaction(sqlite3.Connection.commit)
+        return result
+
+    def _in_transaction(self, work: Work[T]) -> T:
+        try:
+            return work(self._writer)
+        except BaseException as error:
+            self._writer.rollback()
+            if isinstance(error, sqlite3.OperationalError):
+                raise _unavailable(error) from error
+            raise
+
+    async def close(self) -> None:
+        async with self._write_turn:
+            await asyncio.to_thread(self._close)
+
+    def _close(self) -> None:
+        self._read_thread.shutdown()
+        self._write_thread.shutdown()
+        for db in (self._reader, self._aside_reader, self._writer):
+            db.close()
+
+
+def _read(db: sqlite3.Connection, work: Work[T]) -> T:
+    try:
+        db.execute("BEGIN")
+        try:
+            return work(db)
+        finally:
+            db.rollback()
+    except sqlite3.OperationalError as error:
+        raise _unavailable(error) from error
+
+
+def _unavailable(cause: object) -> StoreUnavailable:
+    log.error("The SQLite store failed: %s", cause)
+    return StoreUnavailable()
+
+
+def json_list(items: object) -> str:
+    """Binds a collection to one parameter, for `IN (SELECT value FROM json_each(?))`."""
+    return orjson.dumps(items, default=list).decode()

@@ -1,0 +1,90 @@
+"""Opening the file: whose it is, who else serves it, and which version it has."""
+
+import fcntl
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import IO
+
+from a2ad.core.errors import SetupError
+
+from .schema import APPLICATION_ID, MIGRATIONS
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+    db.executescript(
+        """
+        PRAGMA synchronous = FULL;
+        PRAGMA fullfsync = ON;
+        PRAGMA temp_store = MEMORY;
+        PRAGMA secure_delete = FAST;
+        PRAGMA cache_size = -8192;
+        PRAGMA wal_autocheckpoint = 4000;
+        PRAGMA journal_size_limit = 67108864;
+        """
+    )
+    return db
+
+
+def claim_or_create(path: Path) -> IO[bytes]:
+    """Take the one server's lock on the store, and bring its schema up to date."""
+    if path.exists():
+        check_is_ours(path)
+    lock = path.with_name(path.name + ".lock").open("ab")
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(
+                f"the store {path} is in use by another server: stop it, or choose another --store"
+            ) from None
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
+        _migrate(path)
+    except BaseException:
+        lock.close()
+        raise
+    return lock
+
+
+def check_is_ours(path: Path) -> int:
+    """Return the file's version. Nothing is written, not even a journal beside it."""
+    foreign = SetupError(f"{path} is not an a2ad store: choose another --store")
+    with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as db:
+        try:
+            if _pragma(db, "page_count") and _pragma(db, "application_id") != APPLICATION_ID:
+                raise foreign
+            return _version(db, path)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
+                raise foreign from None
+            raise
+
+
+def _pragma(db: sqlite3.Connection, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    version = _pragma(db, "user_version")
+    if version > len(MIGRATIONS):
+        raise SetupError(f"the store {path} was written by a newer a2ad: upgrade a2ad")
+    return version
+
+
+def _migrate(path: Path) -> None:
+    with closing(connect(path)) as db:
+        for version in range(_version(db, path), len(MIGRATIONS)):
+            # The checkpoint puts the new version where `check_is_ours` can see it.
+            db.executescript(
+                f"""
+                BEGIN IMMEDIATE;
+                {MIGRATIONS[version]}
+                PRAGMA application_id = {APPLICATION_ID};
+                PRAGMA user_version = {version + 1};
+                COMMIT;
+                PRAGMA wal_checkpoint(TRUNCATE);
+                """
+            )
+        db.execute("PRAGMA journal_mode = WAL")

@@ -1,0 +1,107 @@
+"""Webhooks on SQLite."""
+
+from collections.abc import Mapping, Sequence
+from sqlite3 import Connection
+
+from a2ad.core.ids import now_ms
+
+from ..contract import Webhook
+from .database import Database, json_list
+
+_COLUMNS = ", ".join(Webhook._fields)
+_THIS_ONE = "task_id = :task_id AND id = :id"
+_LAST_SEQ = "(SELECT seq FROM tasks WHERE tasks.id = webhooks.task_id)"
+_WAITING = "FROM webhooks INDEXED BY webhooks_due WHERE due_at IS NOT NULL AND held = 0"
+# Hops from one target to the next, so that a dead receiver's long queue costs nothing to pass.
+_TARGETS = f"""
+    WITH RECURSIVE targets (name) AS (
+        SELECT min(target) {_WAITING} UNION ALL
+        SELECT (SELECT min(target) {_WAITING} AND target > name) FROM targets WHERE name NOT NULL
+    )
+    SELECT name FROM targets WHERE name NOT NULL
+"""
+_DUE_FOR_TARGET = f"""
+    SELECT due_at, rowid {_WAITING} AND target = ? AND due_at <= ?
+    AND agent IN (SELECT value FROM json_each(?)) ORDER BY due_at LIMIT ?
+"""
+
+
+def put_webhook(db: Connection, webhook: Webhook, now: int) -> bool:
+    query = f"""
+        INSERT INTO webhooks ({_COLUMNS}, agent, due_at)
+        SELECT :task_id, :id, :target, :config, :delivered, :attempts, :error, agent,
+            iif(seq > :delivered AND :error IS NULL, :now, NULL)
+        FROM tasks WHERE tasks.id = :task_id
+        ON CONFLICT DO UPDATE SET target = :target, config = :config, attempts = 0, error = NULL,
+            held = iif(held, 2, 0), due_at = iif({_LAST_SEQ} > delivered, :now, NULL)
+    """
+    return db.execute(query, {**webhook._asdict(), "now": now}).rowcount > 0
+
+
+class SqliteOutbox:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self.agents = json_list([])
+
+    async def put(self, webhook: Webhook) -> bool:
+        return await self._db.write(lambda db: put_webhook(db, webhook, now_ms()))
+
+    async def of_task(self, task_id: str) -> list[Webhook]:
+        return self._select("task_id = ? ORDER BY id", task_id)
+
+    async def given_up(self, limit: int) -> list[Webhook]:
+        return self._select("error IS NOT NULL ORDER BY task_id, id LIMIT ?", limit)
+
+    def _select(self, condition: str, value: object) -> list[Webhook]:
+        query = f"SELECT {_COLUMNS} FROM webhooks WHERE {condition}"
+        return self._db.read(lambda db: list(map(Webhook._make, db.execute(query, (value,)))))
+
+    async def delete(self, task_id: str, webhook_id: str) -> None:
+        query = "DELETE FROM webhooks WHERE task_id = ? AND id = ?"
+        await self._db.write(lambda db: db.execute(query, (task_id, webhook_id)))
+
+    async def claim(self, limit: int, per_target: int, busy: Mapping[str, int]) -> list[Webhook]:
+        def find(db: Connection) -> list[int]:
+            due = []
+            for (target,) in db.execute(_TARGETS).fetchall():
+                room = max(0, per_target - busy.get(target, 0))
+                due += db.execute(_DUE_FOR_TARGET, (target, now_ms(), self.agents, room)).fetchall()
+            return [rowid for _, rowid in sorted(due)[:limit]]
+
+        if not self._db.read(find):
+            return []
+        take = f"UPDATE webhooks SET held = 1 WHERE rowid = ? RETURNING {_COLUMNS}"
+        return await self._db.write(
+            lambda db: [Webhook._make(db.execute(take, (n,)).fetchall()[0]) for n in find(db)]
+        )
+
+    async def advance(self, webhooks: Sequence[Webhook]) -> list[bool]:
+        query = f"UPDATE webhooks SET delivered = :delivered WHERE {_THIS_ONE} AND held = 1"
+        return await self._db.write(
+            lambda db: [db.execute(query, webhook._asdict()).rowcount > 0 for webhook in webhooks]
+        )
+
+    async def release(self, releases: Sequence[tuple[Webhook, int]]) -> None:
+        query = f"""
+            UPDATE webhooks SET
+                held = 0,
+                delivered = :delivered,
+                attempts = iif(held = 1, :attempts, 0),
+                error = iif(held = 1, :error, NULL),
+                due_at = CASE
+                    WHEN {_LAST_SEQ} <= :delivered THEN NULL
+                    WHEN held = 2 THEN :now
+                    WHEN :error IS NULL THEN :now + :pause
+                END
+            WHERE {_THIS_ONE} AND held > 0
+        """
+        values = [{**hook._asdict(), "pause": pause, "now": now_ms()} for hook, pause in releases]
+        await self._db.write(lambda db: db.executemany(query, values))
+
+    async def revive(self, task_id: str | None) -> int:
+        query = """
+            UPDATE webhooks SET attempts = 0, error = NULL, due_at = :now
+            WHERE error IS NOT NULL AND (:task_id IS NULL OR task_id = :task_id)
+        """
+        values = {"now": now_ms(), "task_id": task_id}
+        return await self._db.write(lambda db: db.execute(query, values).rowcount, aside=True)

@@ -1,0 +1,96 @@
+"""The tables. MIGRATIONS[n] takes a file from version n to n + 1; a released one never changes."""
+
+APPLICATION_ID = int.from_bytes(b"a2ad")
+
+MIGRATIONS = [
+    """
+    CREATE TABLE tasks (
+        id TEXT PRIMARY KEY,
+        agent TEXT NOT NULL,
+        caller TEXT NOT NULL,
+        context_id TEXT NOT NULL,
+        skill TEXT NOT NULL,
+        state INTEGER NOT NULL,
+        status_at INTEGER NOT NULL,
+        seq INTEGER NOT NULL,
+        revision INTEGER NOT NULL,
+        crashes INTEGER NOT NULL,
+        worked REAL NOT NULL,
+        size INTEGER NOT NULL,
+        folded INTEGER NOT NULL,
+        origin BLOB NOT NULL,
+        due_at INTEGER,     -- when it may be claimed; NULL while it is owned or at rest
+        folded_at INTEGER   -- when its snapshot was taken; NULL once the covered log is dropped
+    ) WITHOUT ROWID;
+    CREATE INDEX tasks_by_state ON tasks (agent, caller, state, status_at);
+    CREATE INDEX tasks_by_context ON tasks (context_id, agent, caller, state, status_at);
+    CREATE INDEX tasks_due ON tasks (due_at) WHERE due_at IS NOT NULL;
+    CREATE INDEX tasks_folded ON tasks (folded_at) WHERE folded_at IS NOT NULL;
+
+    CREATE TABLE counts (
+        agent TEXT, caller TEXT, state INTEGER, tasks INTEGER NOT NULL,
+        PRIMARY KEY (agent, caller, state)
+    ) WITHOUT ROWID;
+
+    -- Tables with large values keep their rowid: comparing a key would otherwise read the value.
+    CREATE TABLE log (
+        task_id TEXT NOT NULL,
+        last_seq INTEGER NOT NULL,
+        first_seq INTEGER NOT NULL,
+        body BLOB NOT NULL,
+        message BLOB,
+        UNIQUE (task_id, last_seq)
+    );
+    CREATE TABLE snapshots (task_id TEXT PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE records (
+        task_id TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (task_id, key)
+    );
+    CREATE TABLE receipts (
+        key BLOB NOT NULL UNIQUE, task_id TEXT NOT NULL, expires_at INTEGER NOT NULL
+    );
+    CREATE TABLE failures (task_id TEXT PRIMARY KEY, cause TEXT NOT NULL, detail TEXT NOT NULL);
+
+    CREATE TABLE webhooks (
+        task_id TEXT NOT NULL,
+        id TEXT NOT NULL,
+        target TEXT NOT NULL,
+        config BLOB NOT NULL,
+        delivered INTEGER NOT NULL,
+        attempts INTEGER NOT NULL,
+        error TEXT,
+        agent TEXT NOT NULL,
+        due_at INTEGER,                     -- NULL when it has nothing to deliver
+        held INTEGER NOT NULL DEFAULT 0,    -- 1: being delivered; 2: and replaced meanwhile
+        UNIQUE (task_id, id)
+    );
+    CREATE INDEX webhooks_due ON webhooks (target, due_at) WHERE due_at IS NOT NULL AND held = 0;
+    CREATE INDEX webhooks_held ON webhooks (held) WHERE held > 0;
+    CREATE INDEX webhooks_given_up ON webhooks (task_id) WHERE error IS NOT NULL;
+
+    CREATE TRIGGER task_added AFTER INSERT ON tasks BEGIN
+        INSERT INTO counts VALUES (new.agent, new.caller, new.state, 1)
+            ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+    END;
+    CREATE TRIGGER task_moved AFTER UPDATE OF state ON tasks WHEN new.state != old.state BEGIN
+        UPDATE counts SET tasks = tasks - 1
+            WHERE agent = old.agent AND caller = old.caller AND state = old.state;
+        INSERT INTO counts VALUES (new.agent, new.caller, new.state, 1)
+            ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+        DELETE FROM records WHERE new.state IN (3, 4, 5, 7) AND task_id = new.id;
+    END;
+    CREATE TRIGGER task_logged AFTER UPDATE OF seq ON tasks WHEN new.seq != old.seq BEGIN
+        UPDATE webhooks SET due_at = new.status_at
+            WHERE task_id = new.id AND due_at IS NULL AND error IS NULL;
+    END;
+    CREATE TRIGGER task_deleted AFTER DELETE ON tasks BEGIN
+        UPDATE counts SET tasks = tasks - 1
+            WHERE agent = old.agent AND caller = old.caller AND state = old.state;
+        DELETE FROM counts WHERE agent = old.agent AND caller = old.caller AND tasks = 0;
+        DELETE FROM log WHERE task_id = old.id;
+        DELETE FROM snapshots WHERE task_id = old.id;
+        DELETE FROM records WHERE task_id = old.id;
+        DELETE FROM failures WHERE task_id = old.id;
+        DELETE FROM webhooks WHERE task_id = old.id;
+    END;
+    """
+]

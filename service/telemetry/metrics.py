@@ -1,0 +1,69 @@
+"""Prometheus metrics, in a registry of the server's own."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from a2ad.core.lifecycle import state_name
+
+from ..store.contract import StoreUnavailable
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._call_seconds = Histogram(
+            "a2ad_call_seconds",
+            "Calls, and the time to their reply or to a stream's first event.",
+            ["method", "binding", "outcome"],
+            buckets=SECONDS,
+            registry=registry,
+        )
+        self._calls: dict[tuple[str, str, str], Histogram] = {}
+        self._commit_seconds = Histogram(
+            "a2ad_commit_seconds", "Commits and their time.", buckets=SECONDS, registry=registry
+        )
+        self._writes = Counter("a2ad_writes", "Tasks' writes in all commits.", registry=registry)
+        self._tasks = Gauge(
+            "a2ad_tasks", "Tasks in the store.", ["agent", "state"], registry=registry
+        )
+        self._running = Gauge("a2ad_running_tasks", "Tasks that run here.", registry=registry)
+        self._queued = Gauge("a2ad_queued_tasks", "Tasks that wait for room.", registry=registry)
+        self._streams = Gauge("a2ad_open_streams", "Streams open here.", registry=registry)
+
+    def count_call(self, method: str, binding: str, outcome: str, seconds: float) -> None:
+        key = (method, binding, outcome)
+        if key not in self._calls:
+            self._calls[key] = self._call_seconds.labels(*key)
+        self._calls[key].observe(seconds)
+
+    def count_commit(self, writes: int, seconds: float) -> None:
+        self._commit_seconds.observe(seconds)
+        self._writes.inc(writes)
+
+    async def render(self, engine: "Engine") -> bytes:
+        self._running.set(engine.scheduler.load)
+        self._queued.set(engine.scheduler.backlog)
+        self._streams.set(sum(len(feed.streams) for feed in engine.feeds.by_task.values()))
+        tally = {}
+        with suppress(StoreUnavailable):
+            tally = await engine.store.upkeep.tally()
+        self._tasks.clear()
+        for (agent, state), count in tally.items():
+            self._tasks.labels(agent, state_name(state)).set(count)
+        return generate_latest(self.registry)

@@ -1,0 +1,58 @@
+from contextlib import AsyncExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.processes import ServerProcess
+from tests.support.servers import local_server
+from tests.support.wire import BINDINGS, open_wire
+
+pytest_plugins = ["tests.support.postgres"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def stack():
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def store(tmp_path):
+    """Where this test's servers keep their tasks. Scenarios override it to run on both stores."""
+    return str(tmp_path / "a2ad.db")
+
+
+@pytest.fixture
+def serve(stack, store):
+    """`server = await serve(agent, **settings)`: in this process, stopped when the test ends."""
+    return lambda *agents, **settings: stack.enter_async_context(
+        local_server(*agents, **{"store": store, **settings})
+    )
+
+
+@pytest.fixture
+def spawn(stack, store, tmp_path):
+    """`server = await spawn("file.py", *flags)`: a real `a2ad serve`, killed when the test ends."""
+    return lambda *arguments, **options: stack.enter_async_context(
+        ServerProcess(*arguments, **{"store": store, "folder": tmp_path, **options})
+    )
+
+
+@pytest.fixture(params=BINDINGS)
+def binding(request):
+    return request.param
+
+
+@pytest.fixture
+def dial(stack):
+    """`wire = await dial(server, binding)`: a plain caller, with no retries and no resuming."""
+    return lambda *arguments, **options: stack.enter_async_context(open_wire(*arguments, **options))

@@ -1,0 +1,91 @@
+"""Real `a2ad serve` processes."""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+import uuid
+from asyncio.subprocess import PIPE
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+class ServerProcess:
+    """Takes free ports on its first start, and the same ones again on later starts."""
+
+    def __init__(self, *arguments, store, folder, env=None, command=(sys.executable, "-m", "a2ad")):
+        self._command = [*command, "serve", "--store", store, *map(str, arguments)]
+        self._ports = ["--port=0", "--grpc-port=0"]
+        self._folder = folder
+        self._env = {**os.environ, **(env or {})}
+        self._log = Path(folder) / f"server-{uuid.uuid4().hex[:8]}.log"
+        self.process = None
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    async def start(self):
+        with self._log.open("ab") as log:
+            self.process = await asyncio.create_subprocess_exec(
+                *self._command,
+                *self._ports,
+                stdout=PIPE,
+                stderr=log,
+                cwd=self._folder,
+                env=self._env,
+            )
+        await self.read_banner()
+
+    async def read_banner(self):
+        self.banner = ""
+        while "\nTry: " not in self.banner:
+            line = await self.process.stdout.readline()
+            assert line, f"the server did not start:\n{self.log}"
+            self.banner += line.decode()
+        self.url = re.search(r"HTTP +(\S+)", self.banner)[1]
+        self.grpc_address = re.search(r"gRPC +(\S+)", self.banner)[1]
+        self._ports = [
+            f"--port={self.url.rpartition(':')[2]}",
+            f"--grpc-port={self.grpc_address.rpartition(':')[2]}",
+        ]
+
+    async def kill(self, number=signal.SIGKILL):
+        """Send the signal and wait for the exit, whose code is returned."""
+        if self.process.returncode is None:
+            self.process.send_signal(number)
+        return await self.process.wait()
+
+    async def restart(self, number=signal.SIGKILL):
+        await self.kill(number)
+        await self.start()
+
+    async def __aenter__(self):
+        try:
+            await self.start()
+        except BaseException:
+            await self.kill()
+            raise
+        return self
+
+    async def __aexit__(self, *_):
+        await self.kill()
+
+
+async def run_command(*command, **options):
+    """Returns the exit code, stdout and stderr."""
+    process = await asyncio.create_subprocess_exec(
+        *map(str, command), stdout=PIPE, stderr=PIPE, **options
+    )
+    try:
+        out, err = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+    return process.returncode, out.decode(), err.decode()
+
+
+async def a2ad(*arguments, **options):
+    return await run_command(sys.executable, "-m", "a2ad", *arguments, **options)
