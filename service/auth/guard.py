@@ -8,6 +8,7 @@ import grpc
 from google.protobuf.message import Message
 
 from a2ad.core.errors import A2AError
+from a2ad.core.keys import Key
 from a2ad.core.methods import Method
 from a2ad.generated import a2a_pb2 as pb
 
@@ -26,6 +27,7 @@ class Guard:
         self.grpc_credentials: grpc.ServerCredentials | None = None
         self.challenge = ""
         """For WWW-Authenticate."""
+        self.signing_keys: list[Key] = []
         self.jwks: dict[str, object] = {"keys": []}
 
     async def start(self) -> None: ...
