@@ -1,0 +1,113 @@
+"""Connections that stall, lie or stop reading, spoken to over a bare socket."""
+
+import asyncio
+import json
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from a2ad.service.gateway import connections
+from tests.gateway.documents import fetch, send
+from tests.support.waiting import eventually
+
+HEADERS = "Host: localhost\r\nA2A-Version: 1.0\r\nContent-Type: application/json\r\n"
+
+
+def post_head(length, extra=""):
+    return (
+        f"POST /message:send HTTP/1.1\r\n{HEADERS}Content-Length: {length}\r\n{extra}\r\n".encode()
+    )
+
+
+@pytest.fixture
+def connect(start, stack):
+    async def connect(first_bytes):
+        reader, writer = await asyncio.open_connection("127.0.0.1", start.server.addresses.port)
+        stack.callback(writer.close)
+        writer.write(first_bytes)
+        return reader, writer
+
+    return connect
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST / HTTP/1.1\r\nHost: loc"])
+async def test_a_connection_with_no_whole_head_is_closed(start, connect, sent):
+    await start(http_idle_timeout=0.05)
+    reader, _ = await connect(sent)
+    assert await reader.read() == b""
+
+
+async def test_the_idle_timeout_spares_a_call_in_progress(start, connect, release):
+    http = await start(http_idle_timeout=0.3)
+    call = asyncio.create_task(fetch(http, "POST", "/message:send", json=send(skill="wait")))
+    for _ in range(2):
+        await (await connect(b""))[0].read()
+    release.set()
+    assert (await call)[1]["task"]["status"]["state"] == "TASK_STATE_COMPLETED"
+
+
+async def test_a_body_that_trickles_is_refused(start, connect):
+    await start(http_stall_timeout=0.2)
+    reader, writer = await connect(post_head(100_000))
+    reply = asyncio.create_task(reader.readuntil(b"}}"))
+    while not reply.done():
+        writer.write(b" ")
+        await asyncio.wait([reply], timeout=0.02)
+    assert b"the body stalled" in reply.result()
+
+
+async def test_a_large_body_is_refused_before_it_is_sent(start, connect):
+    await start()
+    reader, _ = await connect(post_head(2**30, "Expect: 100-continue\r\n"))
+    assert (await reader.readline()).startswith(b"HTTP/1.1 413")
+
+
+async def test_a_caller_that_waits_to_be_asked_for_its_body_is_asked(start, connect):
+    await start()
+    body = json.dumps(send()).encode()
+    reader, writer = await connect(post_head(len(body), "Expect: 100-continue\r\n"))
+    assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+    writer.write(body)
+    assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+
+
+@pytest.mark.parametrize("platform", [sys.platform, "without TCP_USER_TIMEOUT"])
+async def test_a_subscriber_that_never_reads_is_dropped(start, monkeypatch, platform):
+    monkeypatch.setattr(connections, "sys", SimpleNamespace(platform=platform))
+    http = await start(http_stall_timeout=1)
+    _, reply = await fetch(http, "POST", "/message:send", json=send("x" * 8_000_000, skill="ask"))
+    streams = start.server.engine.feeds.by_task
+    with socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        deaf.connect(("127.0.0.1", start.server.addresses.port))
+        path = f"/tasks/{reply['task']['id']}"
+        deaf.sendall(f"GET {path}:subscribe HTTP/1.1\r\n{HEADERS}\r\n".encode())
+        await eventually(lambda: streams)
+        await eventually(lambda: not streams)
+
+
+async def test_malformed_http_is_refused_and_not_logged(start, connect, caplog):
+    await start()
+    reader, _ = await connect(b"GET / HTTP/1.1\r\nAuthorization: Bearer secret\x01\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    assert "secret" not in caplog.text
+
+
+async def test_bytes_that_are_not_text_cause_no_internal_error(start, connect):
+    await start(cors_origins=["http://app.test"])
+    card = b"GET /.well-known/agent-card.json"
+    for line, header in [
+        (b"GET /tasks/%ff%00?historyLength=%ff", b"X: y"),
+        (b"GET /\xff/tasks", b"X: y"),
+        (b"GET /tasks", b"A2A-Extensions: \xff"),
+        (b"GET /tasks/t:subscribe", b"Last-Event-ID: \xff"),
+        (card, b"If-None-Match: \xff"),
+        (card, b"If-Modified-Since: Mon, 99 Jan 99999 00:00:00 GMT"),
+        (b"OPTIONS /", b"Origin: \xff"),
+        (b"OPTIONS /", b"Origin: http://app.test\r\nAccess-Control-Request-Headers: \xff"),
+        (b"OPTIONS *", b"X: y"),
+    ]:
+        reader, _ = await connect(b"%b HTTP/1.1\r\n%b%b\r\n\r\n" % (line, HEADERS.encode(), header))
+        assert int((await reader.readline()).split()[1]) < 500, (line, header)
