@@ -51,7 +51,7 @@ def _check_id(value: str, path: str, limits: Limits, required: bool = False) -> 
         raise invalid(path, "must not contain NUL")
 
 
-def _check_count(count: int, path: str, limits: Limits) -> None:
+def check_count(count: int, path: str, limits: Limits) -> None:
     if count > limits.parts:
         raise invalid(path, f"has {count} items; the limit is {limits.parts}")
 
@@ -70,13 +70,13 @@ def _check_message(message: pb.Message, limits: Limits) -> None:
     parts = message.parts
     if not parts:
         raise invalid("message.parts", "must have at least one part")
-    _check_count(len(parts), "message.parts", limits)
+    check_count(len(parts), "message.parts", limits)
     for index, part in enumerate(parts):
         check_part(part, f"message.parts[{index}]", limits.depth)
     if message.HasField("metadata"):
         values.check(message.metadata, "message.metadata", limits.depth)
     if references := message.reference_task_ids:
-        _check_count(len(references), "message.referenceTaskIds", limits)
+        check_count(len(references), "message.referenceTaskIds", limits)
         for index, task_id in enumerate(references):
             _check_id(task_id, f"message.referenceTaskIds[{index}]", limits)
 
@@ -92,7 +92,7 @@ def _check_send(request: pb.SendMessageRequest, limits: Limits) -> None:
     configuration = request.configuration
     _check_history_length(configuration.history_length, "configuration.historyLength")
     modes = configuration.accepted_output_modes
-    _check_count(len(modes), "configuration.acceptedOutputModes", limits)
+    check_count(len(modes), "configuration.acceptedOutputModes", limits)
     for index, mode in enumerate(modes):
         _check_id(mode, f"configuration.acceptedOutputModes[{index}]", limits)
     if configuration.HasField("task_push_notification_config"):

@@ -1,3 +1,4 @@
+import os
 from contextlib import AsyncExitStack
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import HealthCheck, settings
 from tests.support.processes import ServerProcess
 from tests.support.servers import local_server
 from tests.support.wire import BINDINGS, open_wire
+
+# Otherwise grpcio remarks on every subprocess that a test starts.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 pytest_plugins = ["tests.support.postgres"]
 

@@ -30,6 +30,7 @@ class ArtifactWriter:
         self._header = header
         self._media_type = media_type
         self._key = ""
+        self._after_bytes = False
         self._last: Event | None = None
 
     async def __aenter__(self) -> Self:
@@ -44,7 +45,13 @@ class ArtifactWriter:
 
     async def write(self, chunk: Any) -> None:
         """Add text, bytes, data or a File, as one event. It does not wait for the disk."""
-        await self.write_parts(to_parts(chunk, self._media_type))
+        parts = to_parts(chunk, self._media_type)
+        is_bytes = isinstance(chunk, (bytes, bytearray, memoryview))
+        if is_bytes and self._after_bytes:
+            # Bare bytes continue the file before them; with a media type they would start another.
+            parts[0].media_type = ""
+        self._after_bytes = is_bytes
+        await self.write_parts(parts)
 
     async def write_parts(self, parts: list[pb.Part]) -> None:
         journal, live = self._journal, self._journal.live

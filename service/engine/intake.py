@@ -126,7 +126,13 @@ class Intake:
         stored = _with_ids(message, task_id, context_id)
         self._check_size(len(stored))
         live = LiveTask.create(
-            self._committer, agent.tenant, call.caller.id, skill.id, task_id, context_id
+            self._committer,
+            agent.tenant,
+            call.caller.id,
+            skill.id,
+            task_id,
+            context_id,
+            name_skill=bool(skill.output_schema),
         )
         origin = _origin(send)
         _note_call(live, send, receipt, origin)

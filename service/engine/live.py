@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from a2ad.core.extensions import SKILL_ID
 from a2ad.core.ids import new_id, now_ms
 from a2ad.core.lifecycle import AT_REST, FAILED, MOVES, PARKED, SUBMITTED, WORKING, Fold
 from a2ad.generated import a2a_pb2 as pb
@@ -84,8 +85,17 @@ class LiveTask:
 
     @classmethod
     def create(
-        cls, queue: Queue, agent: str, caller: str, skill: str, task_id: str, context_id: str
+        cls,
+        queue: Queue,
+        agent: str,
+        caller: str,
+        skill: str,
+        task_id: str,
+        context_id: str,
+        *,
+        name_skill: bool = False,
     ) -> "LiveTask":
+        """With `name_skill`, the task's metadata tells callers whose schema its output follows."""
         row = TaskRow(
             task_id, agent, caller, context_id, skill, SUBMITTED, now_ms(), 0, 0, 0, 0, 0, 0, b""
         )
@@ -93,6 +103,8 @@ class LiveTask:
         event = pb.StreamResponse()
         task = event.task
         task.id, task.context_id = task_id, context_id
+        if name_skill:
+            task.metadata[SKILL_ID] = skill
         live._stamp(task.status, SUBMITTED)
         live.append(Event(1, event, SUBMITTED))
         return live

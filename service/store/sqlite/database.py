@@ -8,7 +8,7 @@ take long goes to a thread: every COMMIT, which waits for the disk, and whatever
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -113,6 +113,6 @@ def _unavailable(cause: object) -> StoreUnavailable:
     return StoreUnavailable()
 
 
-def json_list(items: object) -> str:
+def json_list(items: Iterable[object]) -> str:
     """Binds a collection to one parameter, for `IN (SELECT value FROM json_each(?))`."""
-    return orjson.dumps(items, default=list).decode()
+    return orjson.dumps(list(items)).decode()
