@@ -106,6 +106,7 @@ class Lease:
         if time.monotonic() >= self._reap_from:
             await self._pool.fetch("SELECT a2ad.reap($1)", round(self._seconds * 1000))
         await self._release_orphans()
+        await self._pool.fetch("SELECT a2ad.analyse_grown_tables()")
 
     async def _renew(self) -> None:
         asked_at = time.monotonic()

@@ -131,3 +131,19 @@ CREATE INDEX webhooks_waiting ON a2ad.webhooks (target, due_at)
     WHERE due_at IS NOT NULL AND owner IS NULL AND error IS NULL;
 CREATE INDEX webhooks_owned ON a2ad.webhooks (owner) WHERE owner IS NOT NULL;
 CREATE INDEX webhooks_given_up ON a2ad.webhooks (task_id, id) WHERE error IS NOT NULL;
+
+-- A plan made for a table of a few rows may scan all of it, and is kept until the table is
+-- analysed. Autovacuum would leave a burst of work with such plans for a minute.
+CREATE FUNCTION a2ad.analyse_grown_tables() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    grown regclass;
+BEGIN
+    FOR grown IN
+        SELECT oid FROM unnest(ARRAY['tasks', 'counts', 'segments', 'snapshots', 'webhooks']) name,
+            LATERAL (SELECT * FROM pg_class WHERE oid = ('a2ad.' || name)::regclass OFFSET 0) t
+        WHERE relpages < 100 AND reltuples >= 0
+            AND pg_relation_size(oid) > (2 * relpages + 4) * 8192::bigint
+    LOOP
+        EXECUTE format('ANALYZE (SKIP_LOCKED) %s', grown);
+    END LOOP;
+END $$;
