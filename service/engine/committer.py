@@ -43,8 +43,7 @@ class Committer:
         while True:
             await self._has_work.wait()
             while self._waiting:
-                if batch := self._take():
-                    await self._commit(batch)
+                await self._commit(self._take())
             self._has_work.clear()
             self.idle.set()
 
@@ -80,7 +79,8 @@ class Committer:
             log.exception("The store refused a commit of %d writes", len(batch))
             await self._isolate(batch)
             return
-        self._on_commit(len(batch), time.perf_counter() - started)
+        if batch:
+            self._on_commit(len(batch), time.perf_counter() - started)
         for (live, write), outcome in zip(batch, outcomes, strict=True):
             if outcome is Outcome.WRITTEN:
                 self._on_written(write, live.written(write.row))

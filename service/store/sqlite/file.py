@@ -53,7 +53,7 @@ def check_is_ours(path: Path) -> int:
     foreign = SetupError(f"{path} is not an a2ad store: choose another --store")
     with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as db:
         try:
-            if _pragma(db, "page_count") and _pragma(db, "application_id") != APPLICATION_ID:
+            if path.stat().st_size and _pragma(db, "application_id") != APPLICATION_ID:
                 raise foreign
             return _version(db, path)
         except sqlite3.DatabaseError as error:

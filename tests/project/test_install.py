@@ -1,0 +1,54 @@
+"""The package as a user gets it, outside the checkout."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import ROOT
+from tests.support.wire import BINDINGS, text_of
+
+UV = Path(sys.executable).with_name("uv")
+
+
+def run(*command):
+    subprocess.run(list(map(str, command)), check=True)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the sdist, which checks both."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(UV, "build", "-q", "--out-dir", folder, ROOT)
+    [wheel] = folder.glob("*.whl")
+    return wheel
+
+
+@pytest.mark.interop
+def test_the_wheel_holds_one_package_with_all_the_source(wheel):
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"a2ad"}
+    for folder in ("generated", "core", "service", "client", "cli"):
+        for file in (ROOT / folder).rglob("*.*"):
+            assert "__pycache__" in file.parts or f"a2ad/{file.relative_to(ROOT)}" in names
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("source", ["wheel", "git", "wheel with the oldest dependencies"])
+async def test_an_installed_a2ad_serves_a_users_file(wheel, spawn, dial, tmp_path, source):
+    venv = tmp_path / "venv"
+    run(UV, "venv", "-q", "--python", sys.executable, venv)
+    requirement = [f"git+file://{ROOT}" if source == "git" else wheel]
+    if "oldest" in source:
+        requirement += ["-r", ROOT / "pyproject.toml", "--resolution", "lowest-direct"]
+    run(UV, "pip", "install", "-q", "--python", venv, *requirement)
+    (tmp_path / "mine.py").write_text((ROOT / "examples/shout.py").read_text())
+
+    server = await spawn("mine.py", command=[venv / "bin/a2ad"])
+
+    for binding in BINDINGS:
+        assert text_of(await (await dial(server, binding)).send("hi")) == "HI"
+    said = subprocess.check_output([venv / "bin/a2ad", "send", server.url, "hi"], text=True)
+    assert "HI" in said
