@@ -74,6 +74,9 @@ def error_from_status(status: status_pb2.Status) -> A2AError:
         with contextlib.suppress(KeyError, DecodeError):
             details.append(_DETAILS[packed.type_url].FromString(packed.value))
     name = code_pb2.Code.Name(status.code) if status.code in code_pb2.Code.values() else "UNKNOWN"
+    # gRPC refuses an oversize message itself, with the code that otherwise means "try again".
+    if name == "RESOURCE_EXHAUSTED" and "message larger than max" in status.message:
+        return errors.RequestTooLarge(status.message)
     return _build(_BY_GRPC_STATUS.get(name), status.message or name, details)
 
 

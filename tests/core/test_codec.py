@@ -167,6 +167,8 @@ def test_errors_without_details_go_by_their_code():
     assert type(codec.error_from_rest(None, 502)) is errors.Unavailable
     status = status_pb2.Status(code=code_pb2.UNAUTHENTICATED)
     assert type(codec.error_from_status(status)) is errors.Unauthenticated
+    status.code, status.message = code_pb2.RESOURCE_EXHAUSTED, "Received message larger than max"
+    assert type(codec.error_from_status(status)) is errors.RequestTooLarge
 
 
 @quick(200)
