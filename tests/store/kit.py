@@ -1,6 +1,5 @@
 """Rows, writes and a listener for the store suites."""
 
-import asyncio
 import secrets
 
 from a2ad.core.ids import new_id, now_ms
@@ -53,15 +52,6 @@ def webhook(row, id="hook", target="https://a.example:443", delivered=0):
 
 def ids(rows):
     return [row.id for row in rows]
-
-
-async def until(probe):
-    """The first true result of `probe`, which may be async. The test's timeout bounds the wait."""
-    while True:
-        result = probe()
-        if result := await result if asyncio.iscoroutine(result) else result:
-            return result
-        await asyncio.sleep(0.01)
 
 
 class Heard:

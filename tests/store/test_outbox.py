@@ -3,7 +3,8 @@
 import asyncio
 from collections import Counter
 
-from tests.store.kit import add, create, ids, until, update, webhook, written
+from tests.store.kit import add, create, ids, update, webhook, written
+from tests.support.waiting import eventually
 
 HOUR = 3_600_000
 
@@ -64,7 +65,7 @@ async def test_events_that_come_during_a_delivery_are_not_missed(store):
 async def test_a_retry_waits_even_when_more_events_come(store):
     row, hook = await held(store)
     await store.outbox.release([(hook._replace(attempts=1), 30)])
-    assert await until(lambda: claim(store)) == [hook._replace(attempts=1)]
+    assert await eventually(lambda: claim(store)) == [hook._replace(attempts=1)]
     await store.outbox.release([(hook._replace(attempts=2), HOUR)])
     await written(store, update(row))
     assert await claim(store) == []

@@ -4,7 +4,8 @@ import asyncio
 
 from a2ad.core.lifecycle import CANCELED, COMPLETED, INPUT_REQUIRED, SUBMITTED
 from a2ad.service.store.contract import SUSPECT_CRASHES, Head, Outcome
-from tests.store.kit import add, ids, until, update, written
+from tests.store.kit import add, ids, update, written
+from tests.support.waiting import eventually
 
 
 async def test_waiting_tasks_are_claimed_once_and_oldest_first(store):
@@ -77,7 +78,7 @@ async def test_a_task_that_crashes_again_waits_ever_longer(store, restart):
     await add(store, crashes=50)
     store = await restart(store)
     assert await store.count_unowned() == 2
-    assert ids(await until(lambda: store.claim(9, suspect=True))) == [soon.id]
+    assert ids(await eventually(lambda: store.claim(9, suspect=True))) == [soon.id]
     assert await store.claim(9, suspect=True) == []
 
 

@@ -19,12 +19,12 @@ from tests.store.kit import (
     create,
     ids,
     receipt,
-    until,
     update,
     webhook,
     written,
 )
 from tests.support.pgbouncer import pgbouncer
+from tests.support.waiting import eventually
 
 SHORT_LEASE = 1.0
 WAITING = "SELECT count(*) FROM pg_locks WHERE NOT granted"
@@ -53,23 +53,23 @@ async def counts_locked(sql):
 async def abandon(sql, call):
     """Start `call`, and stop waiting for its answer once the database has it."""
     attempt = asyncio.ensure_future(call)
-    await until(lambda: sql.fetchval(WAITING))
+    await eventually(lambda: sql.fetchval(WAITING))
     attempt.cancel()
     await asyncio.wait([attempt])
 
 
 async def test_nodes_hear_of_each_others_writes(pair):
     a, b = pair
-    await until(lambda: b.poll_interval >= 1)
+    await eventually(lambda: b.poll_interval >= 1)
     rows = [write.row for write in await commit_all(a, [create() for _ in range(400)])]
     await commit_all(a, [update(row) for row in rows])
-    await until(lambda: b.heard.changed == set(ids(rows)))
+    await eventually(lambda: b.heard.changed == set(ids(rows)))
     assert (a.heard.changed, b.heard.work) == (set(), 0)
 
     await add(a, owned=False)
-    await until(lambda: b.heard.work)
+    await eventually(lambda: b.heard.work)
     await b.revoke(rows[0].id)
-    await until(lambda: a.heard.changed == {rows[0].id})
+    await eventually(lambda: a.heard.changed == {rows[0].id})
 
 
 async def commit_all(store, writes):
@@ -176,7 +176,7 @@ async def test_a_retry_that_overtakes_its_first_attempt_is_written_once(pair, sq
     async with counts_locked(sql):
         await abandon(sql, store.commit(writes))
         retry = asyncio.ensure_future(store.commit(writes))
-        await until(lambda: sql.fetchval(f"SELECT ({WAITING}) = 2"))
+        await eventually(lambda: sql.fetchval(f"SELECT ({WAITING}) = 2"))
     assert await retry == [Outcome.WRITTEN]
     assert await store.count(EVERYTHING) == 1
 
@@ -203,7 +203,7 @@ async def test_what_an_unanswered_claim_took_comes_with_the_next(pair, sql, tabl
     async with sql.transaction():
         await sql.execute("SELECT pg_advisory_xact_lock(1)")
         await abandon(sql, claim(9))
-    await until(lambda: sql.fetchval(f"SELECT count(owner) = 3 FROM a2ad.{table}"))
+    await eventually(lambda: sql.fetchval(f"SELECT count(owner) = 3 FROM a2ad.{table}"))
 
     again = await claim(9)
     assert len(again) == 2
@@ -225,7 +225,7 @@ async def test_a_loop_stuck_for_long_loses_its_tasks_and_rejoins(join, postgres_
     monkeypatch.setattr(lease, "STUCK_SECONDS", 0.2)
     while a.lease_holds():
         time.sleep(0.01)
-    await until(lambda: a.heard.lapses and a.lease_holds())
+    await eventually(lambda: a.heard.lapses and a.lease_holds())
     await written(a, update(row))
 
 
@@ -238,13 +238,13 @@ async def test_a_reaped_node_is_fenced_and_joins_again(pair, sql):
     # It has not noticed yet, and takes on a task under its dead id.
     late = await add(a)
 
-    await until(lambda: b.heard.work)
-    await until(lambda: sql.fetchval("SELECT count(owner) = 0 FROM a2ad.tasks"))
+    await eventually(lambda: b.heard.work)
+    await eventually(lambda: sql.fetchval("SELECT count(owner) = 0 FROM a2ad.tasks"))
     assert await b.outbox.claim(1, 1, {}) == [hook]
     assert await a.commit([update(row), update(late)]) == [Outcome.CONFLICT] * 2
     assert await a.outbox.advance([hook]) == [False]
 
-    await until(lambda: a.heard.lapses == 1 and a.lease_holds())
+    await eventually(lambda: a.heard.lapses == 1 and a.lease_holds())
     assert len(await a.claim(9, suspect=False)) == 2
     assert await a.heads([row.id]) == {row.id: Head(1, True)}
 
@@ -256,9 +256,9 @@ async def test_a_silent_node_is_reaped_and_its_locks_are_broken(join, postgres_u
     await frozen.execute("UPDATE a2ad.tasks SET owner = (SELECT id FROM a2ad.join('{}', 100))")
     await frozen.execute("BEGIN; SELECT FROM a2ad.tasks FOR UPDATE")
 
-    [claimed] = await until(lambda: store.claim(1, suspect=False))
+    [claimed] = await eventually(lambda: store.claim(1, suspect=False))
     assert (claimed.id, claimed.crashes) == (row.id, 1)
-    await until(frozen.is_closed)
+    await eventually(frozen.is_closed)
 
 
 async def test_after_a_database_crash_every_node_keeps_its_tasks(join, private_postgres, caplog):
@@ -267,17 +267,17 @@ async def test_after_a_database_crash_every_node_keeps_its_tasks(join, private_p
     rows = [await add(a), await add(b)]
 
     await asyncio.to_thread(private_postgres.stop, "immediate")
-    await until(lambda: a.heard.lapses and b.heard.lapses)
+    await eventually(lambda: a.heard.lapses and b.heard.lapses)
     with pytest.raises(StoreUnavailable) as refusal:
         await a.commit([create()])
     assert not refusal.value.unclear
     assert not a.lease_holds()
 
     await asyncio.to_thread(private_postgres.start)
-    await until(lambda: a.lease_holds() and b.lease_holds() and b.poll_interval >= 1)
+    await eventually(lambda: a.lease_holds() and b.lease_holds() and b.poll_interval >= 1)
     await commit_all(a, [update(rows[0])])
     await commit_all(b, [update(rows[1])])
-    await until(lambda: rows[0].id in b.heard.changed)
+    await eventually(lambda: rows[0].id in b.heard.changed)
     assert "is unavailable" in caplog.text
     assert private_postgres.password not in caplog.text
 
@@ -291,9 +291,9 @@ async def test_behind_a_transaction_pooler_polling_takes_over(join, postgres, po
             write = create(owned=False, receipt=receipt(random.randbytes(8)))
             write.webhook = webhook(write.row)
             await written(store, write)
-            [row] = await until(lambda: store.claim(1, suspect=False))
+            [row] = await eventually(lambda: store.claim(1, suspect=False))
             await written(store, update(row, state=COMPLETED, owned=False))
-            [hook] = await until(lambda: store.outbox.claim(1, 1, {}))
+            [hook] = await eventually(lambda: store.outbox.claim(1, 1, {}))
             assert await store.outbox.advance([hook]) == [True]
             assert len((await store.load([row.id]))[0].segments) == 2
 

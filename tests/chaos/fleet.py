@@ -1,0 +1,81 @@
+"""Replicas on one database, and the faults that they are put through."""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack, suppress
+
+from tests.cluster.ledger import WITNESS
+from tests.support.processes import ServerProcess
+from tests.support.wire import BINDINGS, GRPC, open_wire
+
+REPLICAS = 3
+LEASE = 1.5
+_FLAGS = [f"--lease={LEASE}", "--grace=1", "--max-running=25"]
+_QUICK_RECONNECT = [("grpc.max_reconnect_backoff_ms", 500)]
+
+
+class Fleet:
+    def __init__(self, postgres, folder):
+        self.postgres = postgres
+        self.url = postgres.new_database()
+        self.replicas = [
+            ServerProcess(WITNESS, *_FLAGS, store=self.url, folder=folder) for _ in range(REPLICAS)
+        ]
+        self.wires = []
+        self.bad_exits = []
+        # Faults overlap, but one at a time has each victim.
+        self._turns = {victim: asyncio.Lock() for victim in [postgres, *self.replicas]}
+
+    async def __aenter__(self):
+        async with AsyncExitStack() as stack:
+            for replica in self.replicas:
+                await stack.enter_async_context(replica)
+                for binding in BINDINGS:
+                    options = {"options": _QUICK_RECONNECT} if binding == GRPC else {}
+                    wire = open_wire(replica, binding, **options)
+                    self.wires.append(await stack.enter_async_context(wire))
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+
+    def faults(self, dice):
+        """One of each kind, in a random order: (name, coroutine function, arguments)."""
+        faults = [
+            ("SIGKILL", self._restart, dice.choice(self.replicas), signal.SIGKILL),
+            ("short SIGSTOP", self._freeze, dice.choice(self.replicas), dice.uniform(0.1, LEASE)),
+            ("long SIGSTOP", self._freeze, dice.choice(self.replicas), dice.uniform(2, 3) * LEASE),
+            ("rolling restart", self._roll),
+            ("database restart", self._restart_database, "fast", dice.uniform(0, 0.3)),
+            ("database crash", self._restart_database, "immediate", dice.uniform(0, 1.5) * LEASE),
+        ]
+        dice.shuffle(faults)
+        return faults
+
+    async def _restart(self, replica, number):
+        async with self._turns[replica]:
+            code = await replica.kill(number)
+            if code != (0 if number == signal.SIGTERM else -number):
+                self.bad_exits.append(code)
+            # As a supervisor would: a replica refuses to start while the database is down.
+            while True:
+                with suppress(AssertionError):
+                    return await replica.start()
+                await replica.process.wait()
+
+    async def _freeze(self, replica, seconds):
+        async with self._turns[replica]:
+            replica.process.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(seconds)
+            replica.process.send_signal(signal.SIGCONT)
+
+    async def _roll(self):
+        for replica in self.replicas:
+            await self._restart(replica, signal.SIGTERM)
+
+    async def _restart_database(self, mode, seconds):
+        async with self._turns[self.postgres]:
+            await asyncio.to_thread(self.postgres.stop, mode)
+            await asyncio.sleep(seconds)
+            await asyncio.to_thread(self.postgres.start)

@@ -1,0 +1,21 @@
+"""The short form of `make chaos`, and proof that its checker can fail."""
+
+import pytest
+
+from tests.chaos.trial import run_trial
+
+pytestmark = pytest.mark.interop
+
+
+async def test_the_guarantees_hold_through_one_fault_of_each_kind(private_postgres, tmp_path):
+    report = await run_trial(private_postgres, tmp_path, seed=1, tasks=300, rounds=1)
+    assert report.violations == []
+    assert report.states.total() == 300
+    assert report.takeovers > 0
+
+
+async def test_the_checker_catches_a_build_without_fencing(private_postgres, tmp_path):
+    report = await run_trial(
+        private_postgres, tmp_path, seed=1, tasks=300, rounds=1, settle=8, fencing=False
+    )
+    assert "terminal state changed" in {violation.kind for violation in report.violations}

@@ -1,0 +1,96 @@
+"""One seeded run: start jobs at a steady rate, break things meanwhile, let it settle, judge."""
+
+import asyncio
+import random
+import re
+from collections import Counter
+from contextlib import aclosing, suppress
+from typing import NamedTuple
+
+from a2ad.core.errors import TaskNotFound, Unavailable
+from a2ad.core.lifecycle import TERMINAL, state_name
+from tests.chaos.checker import Ending, Violation, check
+from tests.chaos.fleet import Fleet
+from tests.chaos.jobs import PATIENCE, Job
+from tests.cluster.ledger import Ledger
+
+SECONDS_PER_FAULT = 2.0
+_FENCE = "t.revision IS DISTINCT FROM w.expected"
+
+
+class Report(NamedTuple):
+    violations: list
+    faults: Counter
+    states: Counter
+    events: int
+    takeovers: int
+
+
+async def run_trial(postgres, folder, *, seed, tasks, rounds, settle=60, fencing=True):
+    """A round is one fault of each kind. `settle` is how long tasks get to end after the last."""
+    dice, ledger = random.Random(seed), Ledger(folder)
+    async with Fleet(postgres, folder) as fleet:
+        if not fencing:
+            _remove_fencing(fleet)
+        faults = [fault for _ in range(rounds) for fault in fleet.faults(dice)]
+        jobs = [Job(f"job{number}", seed, fleet.wires) for number in range(tasks)]
+        running = []
+        async with asyncio.TaskGroup() as trouble:
+            for number, (_, fault, *arguments) in enumerate(faults):
+                share = jobs[number :: len(faults)]
+                strike_at = dice.randrange(len(share) // 3, len(share))
+                for place, job in enumerate(share):
+                    running.append(asyncio.create_task(job.run()))
+                    if place == strike_at:
+                        trouble.create_task(fault(*arguments))
+                    await asyncio.sleep(SECONDS_PER_FAULT / len(share))
+        finished, waiting = await asyncio.wait(running, timeout=settle)
+        for job in waiting:
+            job.cancel()
+        await asyncio.gather(*waiting, return_exceptions=True)
+        await asyncio.gather(*finished)
+
+        endings = {}
+        for job in jobs:
+            with suppress(TaskNotFound):
+                if job.task:
+                    endings[job.key] = await job.anywhere(lambda wire, job=job: _read(wire, job))
+        violations = [*check(jobs, endings, ledger.entries())]
+        violations += await _check_fleet(fleet, jobs[0], len(endings))
+        logs = "".join(replica.log for replica in fleet.replicas)
+    return Report(
+        violations,
+        Counter(name for name, *_ in faults),
+        Counter(state_name(ending.task.status.state) for ending in endings.values()),
+        sum(len(stream.events) for job in jobs for stream in job.streams),
+        sum(map(int, re.findall(r"Released (\d+) tasks", logs))),
+    )
+
+
+async def _read(wire, job):
+    ending = Ending(await wire.get(job.task), [])
+    # The log of a task that has not ended has no end to wait for.
+    patience = PATIENCE * 5 if ending.task.status.state in TERMINAL else 0.1
+    with suppress(TimeoutError, Unavailable):
+        async with asyncio.timeout(patience), aclosing(wire.resume(job.task, 0)) as stream:
+            async for numbered in stream:
+                ending.log.append(numbered)
+    return ending
+
+
+async def _check_fleet(fleet, job, known):
+    found = [Violation("replica failed", f"exit code {code}") for code in fleet.bad_exits]
+    for replica in fleet.replicas:
+        if "Traceback" in (log := replica.log):
+            found.append(Violation("replica failed", log[log.index("Traceback") :][:3000]))
+    listed = (await job.anywhere(lambda wire: wire.list())).total_size
+    if listed != known:
+        found.append(Violation("task duplicated", f"{listed} are listed; callers know {known}"))
+    return found
+
+
+def _remove_fencing(fleet):
+    """Rewrite the commit function in this database, so that it takes any writer's word."""
+    source = fleet.postgres.sql(fleet.url, "SELECT pg_get_functiondef('a2ad.commit'::regproc)")
+    assert source.count(_FENCE) == 1
+    fleet.postgres.sql(fleet.url, source.replace(_FENCE, "false"))

@@ -1,0 +1,23 @@
+import asyncio
+
+import pytest
+
+from tests.cluster.ledger import WITNESS, Ledger
+
+
+@pytest.fixture
+def store(postgres_url):
+    return postgres_url
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path)
+
+
+@pytest.fixture
+def replicas(spawn):
+    """`a, b = await replicas(2, *flags)`: real processes, started together on one database."""
+    return lambda count, *flags, **options: asyncio.gather(
+        *(spawn(WITNESS, *flags, **options) for _ in range(count))
+    )
