@@ -1,0 +1,92 @@
+"""The agents that `a2ad serve` runs, each with one skill."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from a2ad import Agent, InputRequired, Run
+from benchmarks.servers import work
+
+
+def agent(function, **options):
+    made = Agent("Bench", "Does little, so that the server is what is measured.")
+    made.skill(function, input_modes=["*/*"], **options)
+    return made
+
+
+def durable_agent(function):
+    return agent(function, durable=True)
+
+
+def chunked_agent(chunks):
+    async def write(run: Run) -> None:
+        """Write an artifact in chunks."""
+        async with run.artifact("result") as out:
+            async for chunk in chunks(run.text):
+                await out.write(chunk)
+
+    return agent(write)
+
+
+tokens, gated, ticks = map(chunked_agent, (work.tokens, work.gated, work.ticks))
+
+
+@agent
+async def shout(run: Run) -> str:
+    """Repeat the message in capitals."""
+    return run.text.upper()
+
+
+@agent
+async def echo(run: Run):
+    """Return the message's file, or its data under one more key."""
+    return run.files or {"echoed": run.data}
+
+
+@agent
+async def converse(run: Run) -> str:
+    """Ask until the caller has had enough."""
+    run.state["turns"] = run.state.get("turns", 0) + 1
+    if question := work.question(run.state["turns"], run.text):
+        raise InputRequired(question)
+    return "done"
+
+
+@durable_agent
+async def converse_durably(run: Run) -> str:
+    """Ask until the caller has had enough."""
+    turns, text = 1, run.text
+    while question := work.question(turns, text):
+        turns, text = turns + 1, (await run.ask(question)).text
+    return "done"
+
+
+async def _add(total: int, n: int) -> int:
+    return total + n
+
+
+@durable_agent
+async def steps(run: Run) -> str:
+    """Add numbers, a step for each."""
+    total = 0
+    for n in range(int(run.text)):
+        total = await run.step("add", _add, total, n)
+    return f"total {total}."
+
+
+@agent
+async def silent(run: Run) -> None:
+    """Write nothing until cancelled, then note the time in the file that the message names."""
+    note = Path(run.text)
+    note.touch()
+    try:
+        await asyncio.Event().wait()
+    finally:
+        note.write_text(str(time.monotonic_ns()))
+
+
+@agent
+async def slow(run: Run) -> str:
+    """Repeat the message in capitals, after a second."""
+    await asyncio.sleep(1)
+    return run.text.upper()
