@@ -38,7 +38,8 @@ def _filled(message_type, source):
 
 
 TEXT = st.text(max_size=6)
-_FINITE = st.floats(allow_nan=False, allow_infinity=False)
+# Adding zero turns -0.0, which is written as 0 like any whole number, into 0.0.
+_FINITE = st.floats(allow_nan=False, allow_infinity=False).map(lambda number: number + 0.0)
 JSON = _nested(st.none() | st.booleans() | st.integers(-(2**53), 2**53) | _FINITE | TEXT, TEXT)
 
 _ODD_TEXT = st.sampled_from(["", "\0", "\ud800", "²", "9" * 5000, "text", "file", "data", "id"])
