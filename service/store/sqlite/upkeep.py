@@ -84,6 +84,13 @@ class SqliteUpkeep:
         """
         return list(map(FailureGroup._make, await self._fetch(query)))
 
+    async def failed(self, agent: str, skill: str, cause: str) -> list[str]:
+        query = """
+            SELECT id FROM failures CROSS JOIN tasks ON id = task_id
+            WHERE agent = ? AND skill = ? AND cause = ? ORDER BY id
+        """
+        return [task_id for (task_id,) in await self._fetch(query, agent, skill, cause)]
+
     async def failure(self, task_id: str) -> Failure | None:
         rows = await self._fetch("SELECT cause, detail FROM failures WHERE task_id = ?", task_id)
         return Failure._make(rows[0]) if rows else None
