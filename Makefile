@@ -4,7 +4,7 @@ READY := .venv/ready
 # Stubs from this generator import on protobuf 5.29, 6 and 7; newer ones refuse anything below 7.
 GENERATOR := grpcio-tools==1.71.0 googleapis-common-protos==1.70.0
 
-.PHONY: run test lint format proto check-proto interop bench chaos clean
+.PHONY: run test lint format proto check-proto settings-page interop bench chaos clean
 
 run: $(READY)
 	$(BIN)/a2ad serve examples/writer.py
@@ -24,6 +24,9 @@ format: $(READY)
 
 proto: .venv-proto/ready
 	.venv-proto/bin/python tools/generate_stubs.py generated
+
+settings-page: $(READY)
+	$(BIN)/python tools/write_settings_page.py > docs/settings.md
 
 check-proto: .venv-proto/ready
 	fresh=$$(mktemp -d) && .venv-proto/bin/python tools/generate_stubs.py $$fresh && \

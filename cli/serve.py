@@ -22,7 +22,7 @@ from a2ad.core.errors import SetupError
 from a2ad.service.agent import Agent
 from a2ad.service.loader import load_agents
 from a2ad.service.server import Server
-from a2ad.service.settings import Settings, flag
+from a2ad.service.settings import GROUPS, Settings, default_as_typed, flag
 from a2ad.service.store import is_postgres
 from a2ad.service.telemetry import logs, tracing
 
@@ -118,19 +118,18 @@ def _banner(server: Server) -> str:
     return "\n".join([*lines, f"Try: a2ad send {url} {shlex.quote([*examples, 'Hello'][0])}"])
 
 
-def _option(name: str, field: FieldInfo) -> inspect.Parameter:
+def _option(name: str, field: FieldInfo, group: str) -> inspect.Parameter:
     """Values stay text here: Settings reads them, the same way as it reads variables."""
     kind: Any = list[str] if typing.get_origin(field.annotation) is list else str
     spelling = flag(name)
     if field.annotation is bool:
         kind, spelling = bool, f"{spelling}/{flag(f'no_{name}')}"
-    default = field.get_default(call_default_factory=True)
-    group = next(base for base in Settings.__bases__ if name in base.model_fields)  # type: ignore[attr-defined]
     option = typer.Option(
         spelling,
         help=field.description,
-        show_default=False if default in (None, "", []) else str(default),
-        rich_help_panel=group.__name__.removesuffix("Settings"),
+        metavar=None if kind is bool else "VALUE",
+        show_default=default_as_typed(field) or False,
+        rich_help_panel=group,
     )
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(
@@ -140,7 +139,11 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
 
 def _take_a_flag_for_each_setting() -> None:
     *own, _ = inspect.signature(serve).parameters.values()
-    options = [_option(name, field) for name, field in Settings.model_fields.items()]
+    options = [
+        _option(name, field, title)
+        for title, group in GROUPS.items()
+        for name, field in group.model_fields.items()
+    ]
     serve.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
     serve.__annotations__ = {option.name: option.annotation for option in (*own, *options)}
 

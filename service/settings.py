@@ -5,7 +5,8 @@ import os
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from a2ad.core.errors import SetupError
@@ -157,6 +158,29 @@ class Settings(
             problem = first["msg"].removeprefix("Value error, ")
             where = "".join(f"{spelled(str(name))}: " for name in first["loc"][:1])
             raise SetupError(f"{where}{problem}") from None
+
+
+GROUPS: dict[str, type[BaseModel]] = {
+    "Network": NetworkSettings,
+    "Tasks": TaskSettings,
+    "Limits": LimitSettings,
+    "HTTP": GatewaySettings,
+    "Security": AuthSettings,
+    "Webhooks": PushSettings,
+    "Process": ProcessSettings,
+}
+
+
+def default_as_typed(field: FieldInfo) -> str:
+    """A setting's default as one would type it; empty if it has none."""
+    default = field.get_default(call_default_factory=True)
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    if isinstance(default, list):
+        return ",".join(map(str, default))
+    if isinstance(default, int) and default and default % 2**20 == 0:
+        return f"{default >> 20}MiB"
+    return "" if default is None else str(default)
 
 
 def flag(name: str) -> str:

@@ -39,6 +39,7 @@ class ArtifactWriter:
         self._key, record = await self._journal.next_entry("artifact", self._header.name)
         self._stands = record is not None
         self._id = public_id(self._key)
+        self._branch = self._journal.branch
         self._opened_in = current_step.get()
         self._journal.open_artifacts[self._key] = self
         return self
@@ -93,5 +94,5 @@ class ArtifactWriter:
                 marker.artifact_update.append = marker.artifact_update.last_chunk = True
                 live.emit(marker)
             if journal.durable:
-                journal.record(self._key, {"artifact": self._header.name})
+                journal.record(self._key, {"artifact": self._header.name}, self._branch)
         journal.passed(self._key)

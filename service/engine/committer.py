@@ -97,10 +97,8 @@ class Committer:
                 except StoreUnavailable as error:
                     unclear |= error.unclear
                 self.failing = True
-                for live, _ in batch:
-                    live.store_failed(may_have_landed=unclear)
-                for live in self._waiting:
-                    live.store_failed(may_have_landed=False)
+                for live in [*(live for live, _ in batch), *self._waiting]:
+                    live.store_failed(unclear=unclear)
                 if batch := [(live, write) for live, write in batch if live.outcome is None]:
                     await asyncio.sleep(next(pause))
             return [], []
@@ -114,6 +112,6 @@ class Committer:
                 await self._commit([single])
             return
         [(live, write)] = batch
-        live.store_failed(may_have_landed=False)
+        live.store_failed(unclear=False)
         live.lose()
         await patiently(lambda: self._store.revoke(write.row.id))

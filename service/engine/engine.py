@@ -1,23 +1,23 @@
 """The six task methods, on top of the engine's parts."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing, suppress
 
 from a2ad.core.errors import Unavailable, UnsupportedOperation, invalid
 from a2ad.core.extensions import LAST_EVENT_ID
-from a2ad.core.lifecycle import AT_REST, SUBMITTED, TERMINAL, state_name
+from a2ad.core.lifecycle import ACTIVE, AT_REST, SUBMITTED, TERMINAL, state_name
 from a2ad.generated import a2a_pb2 as pb
 
 from ..agent import Agent
-from ..call import Call, Caller
+from ..call import Call
 from ..settings import Settings
 from ..store.contract import Outcome, Store, TaskRow, Write
 from .cancel import Canceller
 from .committer import Committer
 from .events import Event
 from .feeds import EventStream, Feeds
-from .intake import Accepted, Intake, Send
+from .intake import Accepted, Intake, PermitTask, Send
 from .listing import list_tasks
 from .live import LiveTask
 from .reading import trim_history
@@ -35,7 +35,7 @@ class Engine:
         agents: Mapping[str, Agent],
         settings: Settings,
         *,
-        permit_task: Callable[[Agent, Caller], Awaitable[None]],
+        permit_task: PermitTask,
         on_commit: Callable[[int, float], None],
     ) -> None:
         self.store = store
@@ -78,6 +78,8 @@ class Engine:
 
     def _written(self, write: Write, events: list[Event]) -> None:
         self.feeds.publish(write.row.id, events)
+        if not write.owned and write.row.state in ACTIVE:
+            self.scheduler.wake.set()
         for listener in self.on_written:
             listener(write)
 
@@ -170,7 +172,9 @@ class Engine:
 
     async def cancel(self, agent: Agent, request: pb.CancelTaskRequest, call: Call) -> pb.Task:
         call.task_id = request.id
-        row, task = await self._canceller.cancel(agent.tenant, call.caller.id, request.id)
+        # Left half done by a caller who goes away, it would stop the skill and not end the task.
+        cancelling = self._canceller.cancel(agent.tenant, call.caller.id, request.id)
+        row, task = await asyncio.shield(cancelling)
         trim_history(task, None, row.size)
         return task
 

@@ -1,6 +1,7 @@
 """Accepting a message: as a new task, as an answer, or as a repeat of one already accepted."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from a2ad.core.errors import A2AError, Unavailable, UnsupportedOperation, invalid
@@ -26,6 +27,9 @@ from .turn import FirstInput
 WebhookFor = Callable[[str, int], Webhook]
 """Makes the request's inline webhook, given a task's id and the last event that it skips."""
 
+PermitTask = Callable[[Agent, Caller], Awaitable[AbstractContextManager[None]]]
+"""Refuses a caller one more task, or holds a place for it until it is committed."""
+
 
 class Send(NamedTuple):
     agent: Agent
@@ -49,7 +53,7 @@ class Intake:
         committer: Committer,
         scheduler: Scheduler,
         settings: Settings,
-        permit_task: Callable[[Agent, Caller], Awaitable[None]],
+        permit_task: PermitTask,
     ) -> None:
         self._store = store
         self._committer = committer
@@ -117,8 +121,13 @@ class Intake:
     async def _create(
         self, send: Send, receipt: Receipt | None, skill: Skill, arguments: tuple[Any, ...]
     ) -> Accepted | None:
+        with await self._permit_task(send.agent, send.call.caller):
+            return await self._create_permitted(send, receipt, skill, arguments)
+
+    async def _create_permitted(
+        self, send: Send, receipt: Receipt | None, skill: Skill, arguments: tuple[Any, ...]
+    ) -> Accepted | None:
         agent, request, call, _ = send
-        await self._permit_task(agent, call.caller)
         starts = self._starts_now()
         message = request.message
         context_id = message.context_id or new_id()
@@ -179,7 +188,7 @@ class Intake:
             raise Unavailable("The server is shutting down; try again", retry_after=0.1)
         if self._committer.failing:
             raise StoreUnavailable
-        if scheduler.has_room():
+        if scheduler.can_start_at_once():
             return True
         scheduler.check_backlog()
         return False
@@ -195,8 +204,7 @@ class Intake:
             live.set_status(WORKING)
             self._scheduler.start(live, skill, first)
         else:
-            live.release()
-            self._scheduler.backlog += 1
+            self._scheduler.queue(live)
         return await live.flushed(patient=False) is Outcome.WRITTEN
 
     def _input(self, send: Send) -> Run:

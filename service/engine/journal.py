@@ -112,9 +112,13 @@ class Journal:
         """This branch has got past the entry, whether by running or by replaying it."""
         _last_in_branch.set(key)
 
-    def record(self, key: str, record: Mapping[str, Any]) -> None:
-        """Commits with, or after, everything written so far. Counts as progress."""
-        value = json.dumps({**record, "after": self.branch}).encode()
+    def record(self, key: str, record: Mapping[str, Any], branch: str | None = None) -> None:
+        """Commits with, or after, everything written so far. Counts as progress.
+
+        `branch` is what `self.branch` was when the key was taken, if it has moved on since.
+        """
+        after = self.branch if branch is None else branch
+        value = json.dumps({**record, "after": after}).encode()
         self.live.check_room(len(value))
         self.live.record(key, value)
         self.live.crashes = 0

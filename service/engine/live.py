@@ -303,9 +303,10 @@ class LiveTask:
         self._writing = self.gathering = None
         self._finish(outcome)
 
-    def store_failed(self, may_have_landed: bool) -> None:
+    def store_failed(self, *, unclear: bool) -> None:
         """Tell the callers who wait. A message that is certainly not stored is not accepted."""
         first = self._writing or self.gathering
+        may_have_landed = unclear and self._writing is not None
         for changes in (self._writing, self.gathering):
             for waiter, patient in changes.waiters if changes else ():
                 if not patient and not waiter.done():

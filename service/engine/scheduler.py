@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import time
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
@@ -57,6 +58,8 @@ class Scheduler:
         self.wake = asyncio.Event()
         self.backlog = 0
         """Tasks that wait for room, on all nodes: as last counted, plus those queued here since."""
+        self._counted_at = 0.0
+        self._queue_is_first = False
         self.draining = False
 
     @property
@@ -70,8 +73,18 @@ class Scheduler:
     def running_ids(self) -> list[str]:
         return list(self._by_task)
 
-    def has_room(self) -> bool:
+    def _has_room(self) -> bool:
         return len(self._turns) < self._settings.max_running
+
+    def can_start_at_once(self) -> bool:
+        """New work does not overtake what is waiting for room."""
+        return not self._queue_is_first and self._has_room()
+
+    def queue(self, live: LiveTask) -> None:
+        """Store it without an owner, for whichever node has room first."""
+        live.release()
+        self.backlog += 1
+        self._queue_is_first = True
 
     def check_backlog(self) -> None:
         if self.backlog >= self._settings.max_queued:
@@ -105,7 +118,7 @@ class Scheduler:
             del self._by_task[turn.live.row.id]
         if self._suspect is turn:
             self._suspect = None
-        if self.backlog:
+        if self.backlog or self._queue_is_first:
             self.wake.set()
         if self._handed_over and not self._turns:
             self._emptied.set()
@@ -117,19 +130,23 @@ class Scheduler:
 
     async def claim(self) -> None:
         async with self._claiming:
-            while not self.draining and self.has_room():
+            while not self.draining and self._has_room():
                 room = min(self._settings.max_running - self.load, _CLAIM_BATCH)
                 # A suspect that has made progress is cleared, and the next may be tried.
                 trying = self._suspect and self._suspect.live.row.crashes >= SUSPECT_CRASHES
                 rows = await self._store.claim(room, suspect=not trying)
                 revisions = {row.id: row.revision for row in rows}
                 if rows:
+                    self.backlog = max(0, self.backlog - len(rows))
                     for stored in await patiently(partial(self._store.load, list(revisions))):
                         if stored.row.revision == revisions[stored.row.id]:
                             await self._resume(stored)
                 if len(rows) < room:
+                    self._queue_is_first = False
                     break
-            self.backlog = await self._store.count_unowned()
+            if time.monotonic() - self._counted_at > _CLAIM_INTERVAL / 2:
+                self._counted_at = time.monotonic()
+                self.backlog = await self._store.count_unowned()
 
     async def _resume(self, stored: StoredTask) -> None:
         row = stored.row
@@ -137,6 +154,8 @@ class Scheduler:
         skill = self._agents[row.agent].skills.get(row.skill)
         if skill is None or not skill.task:
             _give_up(live, "skill removed", f"The agent no longer has the skill {row.skill!r}")
+        elif not self._has_room():
+            live.release()  # New work took the room while the claim was on its way.
         elif row.state == SUBMITTED:
             live.set_status(WORKING)
             self.start(live, skill)

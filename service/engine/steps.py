@@ -95,9 +95,7 @@ async def _execute(
             (key, base64.b64encode(pb.Artifact(parts=parts).SerializeToString()).decode())
             for key, parts in step.chunks
         ]
-        # A replay skips whatever was nested in this step, so that must leave no trace.
-        journal.passed(branch)
-        journal.record(step.key, record)
+        journal.record(step.key, record, branch)
     finally:
         current_step.reset(outer)
         journal.step_names_in_flight.discard(slot)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from a2ad.core.parts import File as File
     from a2ad.service.agent import Agent as Agent
     from a2ad.service.agent import Extension as Extension
+    from a2ad.service.call import Call as Call
     from a2ad.service.call import Caller as Caller
     from a2ad.service.outcomes import AuthRequired as AuthRequired
     from a2ad.service.outcomes import Failed as Failed
@@ -26,6 +27,7 @@ else:
         "A2AError": "core.errors",
         "Agent": "service.agent",
         "AuthRequired": "service.outcomes",
+        "Call": "service.call",
         "Caller": "service.call",
         "Extension": "service.agent",
         "Failed": "service.outcomes",

@@ -24,7 +24,8 @@ MIGRATIONS = [
     ) WITHOUT ROWID;
     CREATE INDEX tasks_by_state ON tasks (agent, caller, state, status_at);
     CREATE INDEX tasks_by_context ON tasks (context_id, agent, caller, state, status_at);
-    CREATE INDEX tasks_due ON tasks (due_at) WHERE due_at IS NOT NULL;
+    CREATE INDEX tasks_due ON tasks (due_at, agent) WHERE due_at IS NOT NULL;
+    CREATE INDEX tasks_crashed ON tasks (due_at) WHERE due_at IS NOT NULL AND crashes > 0;
     CREATE INDEX tasks_folded ON tasks (folded_at) WHERE folded_at IS NOT NULL;
 
     CREATE TABLE counts (

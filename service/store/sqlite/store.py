@@ -36,9 +36,15 @@ _LARGE = 512 * 1024
 _ACTIVE = f"state IN ({SUBMITTED}, {WORKING})"
 _OWNED = f"(due_at IS NULL AND {_ACTIVE})"
 _NEW_REVISION = "revision = random() & 0x7fffffffffffffff"
-_MY_BACKLOG = """
-    FROM tasks INDEXED BY tasks_due
-    WHERE due_at IS NOT NULL AND +agent IN (SELECT value FROM json_each(:agents))
+_MY_BACKLOG = "due_at IS NOT NULL AND agent IN (SELECT value FROM json_each(:agents))"
+_CLAIMABLE = f"""
+    SELECT * FROM (
+        SELECT id, due_at FROM tasks INDEXED BY tasks_due WHERE {_MY_BACKLOG} AND due_at <= :now
+        AND crashes < {SUSPECT_CRASHES} ORDER BY due_at LIMIT :limit
+    ) UNION ALL SELECT * FROM (
+        SELECT id, due_at FROM tasks INDEXED BY tasks_crashed WHERE {_MY_BACKLOG} AND due_at <= :now
+        AND crashes > 0 AND crashes >= {SUSPECT_CRASHES} ORDER BY due_at LIMIT :suspects
+    ) ORDER BY due_at LIMIT :limit
 """
 
 
@@ -155,24 +161,19 @@ class SqliteStore:
         return await self._db.read_aside(lambda db: reads.count_rows(db, match))
 
     async def count_unowned(self) -> int:
-        query, values = f"SELECT count(*) {_MY_BACKLOG}", {"agents": self._agents}
+        query = f"SELECT count(*) FROM tasks INDEXED BY tasks_due WHERE {_MY_BACKLOG}"
+        values = {"agents": self._agents}
         return await self._db.read_aside(lambda db: int(db.execute(query, values).fetchone()[0]))
 
     async def claim(self, limit: int, *, suspect: bool) -> list[TaskRow]:
         values = {"agents": self._agents, "now": now_ms(), "limit": limit, "suspects": suspect}
-        due = f"SELECT id, due_at {_MY_BACKLOG} AND due_at <= :now AND crashes"
-        claimable = f"""
-            SELECT * FROM ({due} < {SUSPECT_CRASHES} ORDER BY due_at LIMIT :limit) UNION ALL
-            SELECT * FROM ({due} >= {SUSPECT_CRASHES} ORDER BY due_at LIMIT :suspects)
-            ORDER BY due_at LIMIT :limit
-        """
         take = f"UPDATE tasks SET due_at = NULL, {_NEW_REVISION} WHERE id = ? RETURNING {reads.ROW}"
-        if not self._db.read(lambda db: db.execute(claimable, values).fetchall()):
+        if not self._db.read(lambda db: db.execute(_CLAIMABLE, values).fetchall()):
             return []
         return await self._db.write(
             lambda db: [
                 TaskRow._make(db.execute(take, (task_id,)).fetchall()[0])
-                for task_id, _ in db.execute(claimable, values).fetchall()
+                for task_id, _ in db.execute(_CLAIMABLE, values).fetchall()
             ]
         )
 

@@ -1,0 +1,32 @@
+"""Print docs/settings.md, which is derived from the settings themselves."""
+
+from a2ad.service.settings import GROUPS, default_as_typed, flag
+
+INTRODUCTION = """\
+# Settings and limits
+
+Each setting is a flag of `a2ad serve`, a variable and a keyword of `Server`: `--grpc-port`,
+`A2AD_GRPC_PORT`, `grpc_port=`. A flag or keyword beats the variable. A switch is turned off by
+`--no-name` or `A2AD_NAME=false`. Durations are seconds or `500ms`, `90s`, `15m`, `12h`, `7d`; sizes
+are bytes or `16MiB`; a list is a repeated flag, or values with commas. A variable that is nearly a
+setting's name is refused as a typing mistake.
+
+The limits are the same on every binding, and a refusal names the one that was passed.
+`--max-parts` also bounds `referenceTaskIds` and `acceptedOutputModes`. A page of ListTasks holds at
+most 100 tasks. `--retention`, if shorter, also shortens `--dedupe-window`.
+"""
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for title, group in GROUPS.items():
+        lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+        for name, field in group.model_fields.items():
+            default = default_as_typed(field)
+            lines.append(f"| `{flag(name)}` | {default and f'`{default}`'} | {field.description} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
