@@ -1,9 +1,13 @@
 """Makes other people's text safe to print."""
 
+import json
 import re
+from typing import Any
 
-# C0 and C1 controls but tab and newline, the marks that reorder text, and lone surrogates.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# C0 and C1 controls but tab and line ends, the marks that reorder text, and lone surrogates.
+_CONTROLS = re.compile(
+    "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)"
+)
 
 
 def safe(text: str) -> str:
@@ -11,7 +15,7 @@ def safe(text: str) -> str:
 
     Rich reads markup in a plain string, so hand it the result as a `rich.text.Text`.
     """
-    return _CONTROLS.sub(_spell, text)
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def safe_line(text: str) -> str:
@@ -19,6 +23,7 @@ def safe_line(text: str) -> str:
     return safe(" ".join(text.split()))
 
 
-def _spell(match: re.Match[str]) -> str:
-    # Dropping CR keeps Windows line ends readable, even when a chunk ends between CR and LF.
-    return "" if match[0] == "\r" else match[0].encode("unicode_escape").decode()
+def safe_json(value: Any) -> str:
+    """Indented JSON that reads back as exactly `value`."""
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

@@ -1,6 +1,8 @@
 """Reads addresses, and tells which of them keep a secret."""
 
 import contextlib
+import re
+import socket
 from ipaddress import ip_address
 
 from yarl import URL
@@ -8,6 +10,7 @@ from yarl import URL
 from a2ad.core.errors import invalid, quoted
 
 _SCHEMES = ("http", "https", "grpc", "grpcs")
+_OTHER_SCHEME = re.compile(r"\w+:/(?!/)")
 
 
 def parse(address: str, tls: bool = False) -> URL:
@@ -17,7 +20,12 @@ def parse(address: str, tls: bool = False) -> URL:
         url = URL(address if "://" in address else f"http://{address}")
         if url.user or url.password:
             raise invalid("url", "must not hold credentials; give them as a token or a header")
-        if url.scheme in _SCHEMES and url.host and " " not in url.host:
+        if (
+            url.scheme in _SCHEMES
+            and url.host
+            and " " not in url.host
+            and not _OTHER_SCHEME.match(address)
+        ):
             usual_port = url.explicit_port in (None, 443) and not is_loopback(url)
             return url.with_scheme("https") if "://" not in address and (tls or usual_port) else url
     raise invalid("url", f"must be like https://host/path or host:port, not {quoted(address)}")
@@ -27,11 +35,17 @@ def has_tls(url: URL) -> bool:
     return url.scheme in ("https", "grpcs")
 
 
+_OTHER_SCHEME = re.compile(r"\w+:/(?!/)")
+
+
 def is_loopback(url: URL) -> bool:
+    host = (url.host or "").removesuffix(".")
     try:
-        return ip_address(url.host or "").is_loopback
-    except ValueError:
-        return url.host == "localhost"
+        # inet_aton reads the short forms that resolvers do, such as 127.1.
+        address = ip_address(host if ":" in host else socket.inet_aton(host))
+    except (ValueError, OSError):
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def is_private(url: URL) -> bool:

@@ -1,10 +1,10 @@
 """Turns what an agent sends, snapshots included, into events that each say something new."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from a2ad.core.errors import InvalidAgentResponse
-from a2ad.core.lifecycle import AT_REST, COMPLETED, TERMINAL, Fold, is_closing_marker
+from a2ad.core.lifecycle import ACTIVE, AT_REST, COMPLETED, TERMINAL, Fold, is_closing_marker
 from a2ad.generated import a2a_pb2 as pb
 
 from .events import Chunk, Event, Status
@@ -13,11 +13,13 @@ from .events import Chunk, Event, Status
 class Assembly:
     """Holds the task so far. A status at rest is left for the stream to report, last and once."""
 
-    __slots__ = ("_fold", "_names", "at_rest", "from_snapshot", "has_snapshot")
+    __slots__ = ("_fold", "_growing", "_names", "at_rest", "from_snapshot", "has_snapshot")
 
     def __init__(self, known: pb.Task) -> None:
         self._fold = Fold(known)
         self._names = {artifact.artifact_id: artifact.name for artifact in known.artifacts}
+        self._growing: dict[str, tuple[str, Callable[[pb.Artifact], None]]] = {}
+        """Each artifact's name and how to append to it, so that most chunks skip the fold."""
         self.at_rest = False
         self.from_snapshot = False
         """Whether the latest status came in a snapshot, not in an update."""
@@ -30,7 +32,14 @@ class Assembly:
     def take(self, event: pb.StreamResponse) -> Sequence[Event]:
         kind = event.WhichOneof("payload")
         if kind == "artifact_update":
-            return (self._take_chunk(event),)
+            update = event.artifact_update
+            artifact = update.artifact
+            growing = self._growing.get(artifact_id := artifact.artifact_id)
+            if not growing or not update.append or update.last_chunk:
+                return (self._take_chunk(event),)
+            name, append = growing
+            append(artifact)
+            return (Chunk(artifact_id, name, artifact.parts, False, False),)
         if kind == "status_update":
             return self._take_status(event)
         if kind == "task":
@@ -47,6 +56,8 @@ class Assembly:
             name = self._names[artifact_id] = artifact.name
             self._learn_ids(update)
         self._fold.apply(event)
+        if not last and (newest := self.task.artifacts[-1]).artifact_id == artifact_id:
+            self._growing[artifact_id] = name, newest.MergeFrom
         parts = () if last and is_closing_marker(update) else artifact.parts
         return Chunk(artifact_id, name, parts, restart, last)
 
@@ -67,9 +78,12 @@ class Assembly:
     def take_message(self, message: pb.Message) -> Sequence[Event]:
         """The whole reply if it comes first, else a remark on the task."""
         task = self.task
-        if task.id and self.has_snapshot and task.status.state not in AT_REST:
+        if task.status.state in ACTIVE:
             task.history.append(message)
             return (Status(pb.TaskStatus(state=task.status.state, message=message)),)
+        return self.take_reply(message)
+
+    def take_reply(self, message: pb.Message) -> Sequence[Event]:
         self._fold = Fold(direct_reply(message))
         self.at_rest = self.from_snapshot = True
         return (Chunk(message.message_id, "", message.parts, False, True),)
@@ -80,6 +94,7 @@ class Assembly:
             raise InvalidAgentResponse("the agent sent a task with no id")
         before, status = self.task, task.status
         self._fold = Fold(task)
+        self._growing.clear()
         self.at_rest = status.state in AT_REST
         self.from_snapshot = self.has_snapshot = True
         events: list[Event] = []

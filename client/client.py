@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
 from google.protobuf.message import Message
 
-from a2ad.core import values
+from a2ad.core import codec, values
 from a2ad.core.errors import InvalidAgentResponse, TaskNotCancelable, UnsupportedOperation, invalid
 from a2ad.core.extensions import SKILL_ID
 from a2ad.core.ids import new_id
@@ -18,6 +18,7 @@ from a2ad.core.validation import MAX_PAGE_SIZE
 from a2ad.generated import a2a_pb2 as pb
 
 from .assembly import direct_reply
+from .card_reader import CardReader
 from .credentials import checked_headers
 from .errors import WaitTimeout
 from .link import Call, Link
@@ -55,12 +56,12 @@ class Client:
         link: Link,
         card: pb.AgentCard,
         streaming: bool | None,
-        verify: Callable[[pb.AgentCard], pb.AgentCard] | None,
+        reader: CardReader,
     ) -> None:
         self._link = link
         self._promises = Promises(card)
         self._streaming = card.capabilities.streaming if streaming is None else streaming
-        self._verify = verify
+        self._reader = reader
 
     @property
     def card(self) -> pb.AgentCard:
@@ -195,7 +196,7 @@ class Client:
             raise UnsupportedOperation("the agent's card declares no extended card")
         request = pb.GetExtendedAgentCardRequest()
         card = await self.call("GetExtendedAgentCard", request, headers=headers)
-        self._promises = Promises(self._verify(card) if self._verify else card)
+        self._promises = Promises(self._reader.read(codec.to_json(card)))
         return self.card
 
     async def call(self, method: str, request: Message, *, headers: Headers = None) -> Any:
@@ -245,8 +246,11 @@ class Client:
         if unknown := options.keys() - SendOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
         skill = self._promises.choose_skill(options.get("skill"), options.get("tag"))
-        plan = self._plan(options.get("task"), skill, options.get("headers"))
-        request = _write_send(content, plan.known, skill, options)
+        try:
+            plan = self._plan(options.get("task"), skill, options.get("headers"))
+            request = _write_send(content, plan.known, skill, options)
+        except UnicodeError:
+            raise invalid("message", "has an id or a name that is not valid Unicode") from None
         plan.send = Call(_SEND_STREAMING, request, plan.headers)
         plan.retry_send_for = self._weigh_send(plan.send, skill or _named_skill(request))
         plan.send.holds_secret |= plan.known.status.state == pb.TASK_STATE_AUTH_REQUIRED

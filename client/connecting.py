@@ -6,12 +6,12 @@ from typing import Any
 
 from yarl import URL
 
-from a2ad.core import legacy
 from a2ad.core.errors import A2AError, InvalidAgentResponse, InvalidParams, Unavailable
 from a2ad.core.methods import GRPC, VERSION
 from a2ad.generated import a2a_pb2 as pb
 
 from . import addresses, interfaces
+from .card_reader import CardReader, TrustedKeys
 from .client import Client
 from .credentials import Credentials, bearer, checked_headers
 from .discovery import find_card
@@ -32,6 +32,7 @@ class Connection:
     tenant: str | None
     credentials: Credentials
     tls: Tls
+    reader: CardReader
     grpc_tls: bool | None
     streaming: bool | None
     connect_timeout: float
@@ -40,7 +41,8 @@ class Connection:
     def __post_init__(self) -> None:
         self._url = addresses.parse(self.address, tls=self.tls.is_set)
         # `host:port` alone may be either kind of server.
-        self._may_be_grpc = "://" not in self.address and self._url.path == "/"
+        is_bare = "://" not in self.address and self._url.path == "/"
+        self._may_be_grpc = is_bare and self.binding in (None, GRPC) and not self.reader.verifies
         self._is_grpc = self._url.scheme.startswith("grpc")
 
     def __await__(self) -> Generator[Any, None, Client]:
@@ -59,19 +61,18 @@ class Connection:
             raise InvalidCard("a gRPC address has no card; give the agent's HTTP address")
         found = await find_card(self._url, self.credentials, self.tls, self.connect_timeout)
         try:
-            return legacy.card_from_json(found.document), found.url
+            return self.reader.read(found.document), found.url
         except InvalidParams as fault:
             where = addresses.shown(found.url)
             raise InvalidCard(f"the card at {where} is malformed: {fault}") from None
 
     async def _open(self) -> Client:
-        if self._is_grpc:
+        if self._is_grpc and not self.reader.verifies:
             return await self._open_bare()
         try:
             card, card_url = await self.card()
         except (Unavailable, InvalidAgentResponse) as error:
-            is_web_page = isinstance(error, InvalidCard)
-            if is_web_page or not self._may_be_grpc or self.binding not in (None, GRPC):
+            if isinstance(error, InvalidCard) or not self._may_be_grpc:
                 raise
             try:
                 return await self._open_bare()
@@ -99,7 +100,7 @@ class Connection:
         except BaseException:
             await link.close()
             raise
-        return Client(link, card, self.streaming, None)
+        return Client(link, card, self.streaming, self.reader)
 
     def _endpoint(
         self, interface: pb.AgentInterface, card: pb.AgentCard, card_url: URL
@@ -131,6 +132,7 @@ def connect(
     key: FilePath | None = None,
     grpc_tls: bool | None = None,
     allow_cleartext: bool = False,
+    trusted_keys: TrustedKeys | None = None,
     extensions: Sequence[str] = (),
     streaming: bool | None = None,
     connect_timeout: float = 10,
@@ -140,6 +142,7 @@ def connect(
 
     The first interface on the card that answers is used, unless `binding` names one of `grpc`,
     `jsonrpc` and `rest`. A call whose connection fails is tried again for `retry_for` seconds.
+    With `trusted_keys`, the card must be signed by one of them.
     """
     fixed = dict(headers or {})
     if extensions:
@@ -154,6 +157,7 @@ def connect(
         tenant,
         Credentials(fixed, source, api_key, allow_cleartext),
         Tls(ca, cert, key),
+        CardReader(trusted_keys),
         grpc_tls,
         streaming,
         connect_timeout,

@@ -1,6 +1,7 @@
 """Finds an agent's card."""
 
 import asyncio
+import contextlib
 import hashlib
 from dataclasses import dataclass
 from typing import Any
@@ -108,7 +109,7 @@ async def _fetch(url: URL, credentials: Credentials, tls: Tls) -> Found | URL:
         elif response.status == 200:
             body = await web.read_body(response, _MAX_CARD_BYTES)
         else:
-            raise _refusal(url, response)
+            raise _refusal(url, response, await response.content.read(4096))
     found = _read(body, url)
     _cache.put(key, body, response.headers)
     return found
@@ -121,8 +122,10 @@ def _redirect_target(url: URL, response: aiohttp.ClientResponse) -> URL:
         raise _Absent("redirects to no usable address") from None
 
 
-def _refusal(url: URL, response: aiohttp.ClientResponse) -> Exception:
+def _refusal(url: URL, response: aiohttp.ClientResponse, body: bytes) -> Exception:
     problem = f"answers with status {response.status}"
+    with contextlib.suppress(ParseError, LookupError, TypeError):
+        problem += f" ({codec.loads(body)['error']['message']})"
     kind = type(codec.error_from_rest(None, response.status))
     if response.status in (401, 403, 429) or kind is Unavailable:
         return kind(f"{addresses.shown(url)} {problem}", retry_after=web.retry_after(response))

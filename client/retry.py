@@ -1,8 +1,8 @@
 """How long to wait between tries, and when to stop."""
 
-import asyncio
 import random
 import time
+from asyncio import sleep
 
 _FIRST_DELAY = 0.02
 
@@ -51,5 +51,5 @@ class Retry:
         if left <= least:
             return False
         self.unreachable.clear()
-        await asyncio.sleep(min(least + self._backoff.next_delay(), left))
+        await sleep(min(least + self._backoff.next_delay(), left))
         return True

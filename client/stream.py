@@ -111,6 +111,7 @@ class TaskStream:
                         call.method, call.request, call.sent_headers, self._progress
                     )
                     try:
+                        response = None
                         async for response in source:
                             self._send = None
                             for event in take(response):
@@ -119,7 +120,8 @@ class TaskStream:
                             if assembly.at_rest and not (sending and existed and self._in_doubt()):
                                 break
                         else:
-                            self._ended_early()
+                            for event in self._ended_early(response):
+                                yield event
                     finally:
                         await source.aclose()
                     link.was_reached, retry = True, None
@@ -157,12 +159,17 @@ class TaskStream:
         """An answer's stream may begin with the task as it stood before, still asking."""
         return self._assembly.from_snapshot and self._assembly.task.status.state in lifecycle.PARKED
 
-    def _ended_early(self) -> None:
+    def _ended_early(self, last: pb.StreamResponse | None) -> Sequence[Event]:
         if self._send:
             raise Unavailable("the agent closed the stream before its first event")
-        if not self._assembly.task.id:
+        task = self._assembly.task
+        if not task.id:
             raise InvalidAgentResponse("the agent's stream ended without naming a task")
+        if last and last.HasField("message") and not task.artifacts:
+            # Some agents start a task, answer with a message, and never finish the task.
+            return self._assembly.take_reply(last.message)
         self._must_look = True
+        return ()
 
     def _may_have_gaps(self, sending: bool, existed: bool) -> bool:
         """Other servers can lose or repeat an event just after a subscription's snapshot."""

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
-from grpc.aio import EOF, AioRpcError
+from grpc.aio import AioRpcError
 
 from a2ad.core import codec
 from a2ad.core.errors import A2AError, InvalidAgentResponse, RequestTooLarge, Unavailable
@@ -73,9 +73,9 @@ class GrpcTransport(Transport):
         if self._channel.get_state() is not _READY:
             await self.reach()
         call = self._start(method, request, headers)
-        read, parse, count = call.read, pb.StreamResponse.FromString, 0
+        parse, count = pb.StreamResponse.FromString, 0
         try:
-            while (body := await read()) is not EOF:
+            async for body in call:
                 count += 1
                 yield parse(body)
             _note(progress, await call.initial_metadata(), count)

@@ -1,0 +1,190 @@
+"""What the commands that call an agent share: the flags that reach it, and how they end."""
+
+import asyncio
+import inspect
+import os
+import shlex
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, TypeAlias
+
+import typer
+
+from a2ad.client import Client, ClientCredentials, State, TokenSource, connect
+from a2ad.client.connecting import Connection
+from a2ad.core.errors import A2AError, SetupError, Unauthenticated
+
+from .terminal import safe_line
+
+Url: TypeAlias = Annotated[
+    str, typer.Argument(help="The agent's URL, or grpc://host:port.", show_default=False)
+]
+TaskId: TypeAlias = Annotated[str, typer.Argument(help="The task's id.", show_default=False)]
+AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the protocol's JSON.")]
+Wait: TypeAlias = Callable[[Coroutine[Any, Any, Any]], Any]
+
+
+class Exit(IntEnum):
+    OK = 0
+    ERROR = 1
+    FAILED = 3
+    ASKS = 4
+    CANCELED = 5
+    UNFINISHED = 6
+    INTERRUPTED = 130
+
+
+_EXITS = {
+    State.COMPLETED: Exit.OK,
+    State.FAILED: Exit.FAILED,
+    State.REJECTED: Exit.FAILED,
+    State.INPUT_REQUIRED: Exit.ASKS,
+    State.AUTH_REQUIRED: Exit.ASKS,
+    State.CANCELED: Exit.CANCELED,
+}
+
+
+def exit_for(state: State) -> NoReturn:
+    raise typer.Exit(_EXITS.get(state, Exit.UNFINISHED))
+
+
+def _route(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Connection", **options)
+
+
+def _proof(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Credentials", **options)
+
+
+_SECRETS = ("header", "token", "api_key", "client_secret")
+
+
+@dataclass(frozen=True, repr=False)
+class Reach:
+    """Each field is a flag."""
+
+    binding: Annotated[str | None, _route("Use only grpc, jsonrpc or rest.")] = None
+    tenant: Annotated[str | None, _route("The tenant, in place of the card's.")] = None
+    extension: Annotated[list[str] | None, _route("The URI of an extension to ask for.")] = None
+    poll: Annotated[bool, _route("Poll instead of streaming.", "--poll")] = False
+    retry_for: Annotated[float, _route("Seconds to keep trying a broken call.")] = 60
+    ca: Annotated[Path | None, _route("Trust the authorities in this PEM file.")] = None
+    trust: Annotated[list[Path] | None, _route("Demand a card signed by a key in this file.")] = (
+        None
+    )
+    grpc_tls: Annotated[bool | None, _route("TLS on gRPC. Default: as for the card.")] = None
+    header: Annotated[list[str] | None, _proof("'Name: value'.", "--header", "-H")] = None
+    token: Annotated[str | None, _proof("A bearer token.", envvar="A2AD_CLIENT_TOKEN")] = None
+    api_key: Annotated[str | None, _proof("An API key.", envvar="A2AD_CLIENT_API_KEY")] = None
+    token_url: Annotated[str | None, _proof("Get tokens here, by OAuth2 client credentials.")] = (
+        None
+    )
+    client_id: Annotated[str | None, _proof("The OAuth2 client.")] = None
+    client_secret: Annotated[str | None, _proof("Its secret.", envvar="A2AD_CLIENT_SECRET")] = None
+    scope: Annotated[list[str] | None, _proof("An OAuth2 scope to ask for.")] = None
+    audience: Annotated[str | None, _proof("The OAuth2 audience to ask for.")] = None
+    cert: Annotated[Path | None, _proof("A client certificate, in PEM.")] = None
+    key: Annotated[Path | None, _proof("Its private key, if in a file of its own.")] = None
+    allow_cleartext: Annotated[
+        bool, _proof("Send credentials without TLS beyond this machine.", "--allow-cleartext")
+    ] = False
+
+    def connection(self, url: str) -> Connection:
+        return connect(
+            url,
+            binding=self.binding,
+            tenant=self.tenant,
+            token=self._token_source() or self.token,
+            api_key=self.api_key,
+            headers=dict(map(_split_header, self.header or [])),
+            ca=self.ca,
+            cert=self.cert,
+            key=self.key,
+            grpc_tls=self.grpc_tls,
+            allow_cleartext=self.allow_cleartext,
+            trusted_keys=self.trust or None,
+            extensions=self.extension or (),
+            streaming=False if self.poll else None,
+            retry_for=self.retry_for,
+        )
+
+    def _token_source(self) -> TokenSource | None:
+        if not (self.token_url or self.client_id):
+            return None
+        if not (self.token_url and self.client_id and self.client_secret):
+            raise typer.BadParameter("--token-url, --client-id and --client-secret go together")
+        return ClientCredentials(
+            self.token_url,
+            self.client_id,
+            self.client_secret,
+            scopes=self.scope or (),
+            audience=self.audience,
+            ca=self.ca,
+            allow_cleartext=self.allow_cleartext,
+        )
+
+    @contextmanager
+    def client(self, url: str) -> Iterator[tuple[Client, Wait]]:
+        """A client and a function that waits for its calls, so that prompts can come between."""
+
+        async def open_client() -> Client:
+            return await self.connection(url)
+
+        with asyncio.Runner() as runner:
+            client = runner.run(open_client())
+            try:
+                yield client, runner.run
+            finally:
+                runner.run(client.close())
+
+    def command(self, *words: str) -> str:
+        """A command line that reaches the agent in the same way. It never shows a secret."""
+        line = ["a2ad", *words]
+        for field in fields(self):
+            value, flag = getattr(self, field.name), field.name.replace("_", "-")
+            if value == field.default or field.name in _SECRETS:
+                continue
+            if isinstance(value, bool):
+                line.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                for item in value if isinstance(value, list) else [value]:
+                    line += [f"--{flag}", str(item)]
+        has_secret = any(getattr(self, name) for name in _SECRETS)
+        return safe_line(shlex.join(line)) + "  # with the same credentials" * has_secret
+
+
+def _split_header(header: str) -> tuple[str, str]:
+    name, colon, value = header.partition(":")
+    if not colon:
+        raise typer.BadParameter("write it as 'Name: value'", param_hint="--header")
+    return name, value
+
+
+def calls_an_agent(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command Reach's flags in place of its first parameter, and one-line errors."""
+    shared = inspect.signature(Reach).parameters
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        # gRPC would log each failed handshake beside the one line that says what went wrong.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        try:
+            command(Reach(**{name: values.pop(name) for name in shared}), **values)
+        except A2AError as error:
+            hint = " (see --token and --api-key)" * isinstance(error, Unauthenticated)
+            typer.echo(f"a2ad: {safe_line(error.message[:2000])}{hint}", err=True)
+            raise typer.Exit(Exit.ERROR) from None
+        except UnicodeEncodeError as error:
+            raise SetupError(f"cannot write {error.object[:40]!a} as {error.encoding}") from None
+        except KeyboardInterrupt:
+            raise typer.Exit(Exit.INTERRUPTED) from None
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
