@@ -23,14 +23,19 @@ def is_file(source: str) -> bool:
     return source.endswith(".py") or "/" in source
 
 
-def _agents_in(target: str) -> list[Agent]:
-    source, _, name = target.partition(":")
+def load_module(source: str) -> ModuleType:
+    """`file.py` or `package.module`. Raises SetupError."""
     try:
-        module = _run_file(Path(source)) if is_file(source) else _import(source)
+        return _run_file(Path(source)) if is_file(source) else _import(source)
     except SetupError:
         raise
     except Exception as error:
         raise SetupError(f"cannot load {source}: {_one_line(error)}") from None
+
+
+def _agents_in(target: str) -> list[Agent]:
+    source, _, name = target.partition(":")
+    module = load_module(source)
     agents = {key: value for key, value in vars(module).items() if isinstance(value, Agent)}
     if name in agents:
         return [agents[name]]
