@@ -45,7 +45,8 @@ def serve(
     """
     settings = Settings.load(**{name: v for name, v in flags.items() if v not in (None, [], ())})
     logs.configure(settings.log_level, as_json=settings.log_format == "json")
-    if not targets:
+    targets = targets or []
+    if not targets and not settings.mcp:
         raise SetupError("name what to serve, as in: a2ad serve agent.py")
     if settings.workers > 1 and not is_postgres(settings.store):
         raise SetupError("--workers needs --store postgresql://...: SQLite serves one process")
@@ -113,7 +114,7 @@ def _banner(server: Server) -> str:
     lines += [f"  gRPC   {server.grpc_address}", f"  HTTP   {server.url}", f"  Store  {store}"]
     agent, url = next(iter(urls.items()))
     examples = [text for skill in agent.skills.values() for text in skill.examples]
-    if all(skill.input_model for skill in agent.skills.values()):
+    if all(skill.input_schema for skill in agent.skills.values()):
         return "\n".join([*lines, f"Try: a2ad card {url}"])
     return "\n".join([*lines, f"Try: a2ad send {url} {shlex.quote([*examples, 'Hello'][0])}"])
 

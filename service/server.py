@@ -10,6 +10,7 @@ from aiohttp import web
 from a2ad.core.errors import A2AError, SetupError
 from a2ad.generated import a2a_pb2 as pb
 
+from .adapters.mcp import mcp_agent
 from .addresses import Addresses, listen
 from .agent import Agent
 from .auth.guard import Guard
@@ -38,7 +39,8 @@ class Server:
         if settings and values:
             raise TypeError("give a Server either settings or keywords")
         self.settings = settings or Settings.load(**values)
-        self.agents = _by_tenant(agents)
+        self._given = agents
+        self.agents = _by_tenant(agents) if agents or not self.settings.mcp else {}
         self._parts = AsyncExitStack()
 
     @property
@@ -57,6 +59,9 @@ class Server:
         """Raises SetupError, having undone whatever it had done."""
         settings = self.settings
         async with AsyncExitStack() as parts:
+            if settings.mcp:
+                tools = await parts.enter_async_context(mcp_agent(settings))
+                self.agents = _by_tenant((*self._given, tools))
             store = store_at(settings.store, lease=settings.lease)
             guard = Guard(settings, self.agents, store)
             shared = settings.workers > 1

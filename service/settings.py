@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from a2ad.core.errors import SetupError
 from a2ad.core.validation import Limits
 
+from .adapters.settings import MCPSettings
 from .auth.settings import AuthSettings
 from .gateway.settings import GatewaySettings
 from .push.settings import PushSettings
@@ -131,6 +132,7 @@ class ProcessSettings(BaseSettings):
 
 class Settings(
     ProcessSettings,
+    MCPSettings,
     PushSettings,
     AuthSettings,
     GatewaySettings,
@@ -167,6 +169,7 @@ GROUPS: dict[str, type[BaseModel]] = {
     "HTTP": GatewaySettings,
     "Security": AuthSettings,
     "Webhooks": PushSettings,
+    "MCP": MCPSettings,
     "Process": ProcessSettings,
 }
 

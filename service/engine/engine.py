@@ -20,6 +20,7 @@ from .feeds import EventStream, Feeds
 from .intake import Accepted, Intake, PermitTask, Send
 from .listing import list_tasks
 from .live import LiveTask
+from .patience import despite_cancellation
 from .reading import trim_history
 from .scheduler import Scheduler
 from .sweeper import Sweeper
@@ -89,7 +90,6 @@ class Engine:
         accepted = await self._intake.accept(send)
         if isinstance(accepted, pb.Message):
             return pb.SendMessageResponse(message=accepted)
-        send.call.task_id = accepted.task_id
         configuration = send.request.configuration
         live = accepted.live
         if live and not configuration.return_immediately:
@@ -116,7 +116,6 @@ class Engine:
         accepted = await self._intake.accept(send)
         if isinstance(accepted, pb.Message):
             return EventStream([Event(0, pb.StreamResponse(message=accepted))], 0)
-        send.call.task_id = accepted.task_id
         length = _history_length(send.request.configuration)
         if (live := accepted.live) is None:
             row, task = await self._view(send, accepted, wait=False)
@@ -174,7 +173,7 @@ class Engine:
         call.task_id = request.id
         # Left half done by a caller who goes away, it would stop the skill and not end the task.
         cancelling = self._canceller.cancel(agent.tenant, call.caller.id, request.id)
-        row, task = await asyncio.shield(cancelling)
+        row, task = await despite_cancellation(asyncio.create_task(cancelling))
         trim_history(task, None, row.size)
         return task
 

@@ -11,6 +11,7 @@ from a2ad.core.errors import A2AError, Unavailable
 
 from ..store.contract import Store
 from .events import Event, unpack
+from .patience import despite_cancellation
 
 _BUFFER_EVENTS = 1024
 _BUFFER_BYTES = 2**20
@@ -124,7 +125,7 @@ class _Feed:
         if key not in self._reads:
             self._reads[key] = asyncio.create_task(self._read(after))
             self._reads[key].add_done_callback(lambda _: self._reads.pop(key))
-        return await asyncio.shield(self._reads[key])
+        return await despite_cancellation(self._reads[key])
 
     async def _read(self, after: int) -> tuple[list[Event], bool]:
         segments = await self._feeds.store.read_log(self._task_id, after, _READ_BYTES)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from a2ad.core.errors import A2AError, Unavailable, UnsupportedOperation, invalid
 from a2ad.core.ids import new_id, now_ms
@@ -24,11 +24,18 @@ from .origin import Origin
 from .scheduler import Scheduler
 from .turn import FirstInput
 
-WebhookFor = Callable[[str, int], Webhook]
-"""Makes the request's inline webhook, given a task's id and the last event that it skips."""
-
 PermitTask = Callable[[Agent, Caller], Awaitable[AbstractContextManager[None]]]
 """Refuses a caller one more task, or holds a place for it until it is committed."""
+
+
+class WebhookFor(Protocol):
+    """The webhook that came with a send."""
+
+    def __call__(self, task_id: str, skipped: int) -> Webhook:
+        """Make it, given the last event that it is not to be sent."""
+
+    async def repeated(self, task_id: str) -> None:
+        """The send has turned out to be a repeat, so nothing of it was stored."""
 
 
 class Send(NamedTuple):
@@ -64,6 +71,15 @@ class Intake:
         self._size_limit = settings.max_task_bytes
 
     async def accept(self, send: Send) -> Accepted | pb.Message:
+        """A Message is a direct skill's reply."""
+        accepted = await self._route(send)
+        if isinstance(accepted, Accepted):
+            send.call.task_id = accepted.task_id
+            if accepted.live is None and send.webhook_for:
+                await send.webhook_for.repeated(accepted.task_id)
+        return accepted
+
+    async def _route(self, send: Send) -> Accepted | pb.Message:
         message = send.request.message
         _make_canonical(message)
         if message.task_id:
@@ -174,7 +190,7 @@ class Intake:
         else:
             live.grow(len(stored)).message = stored
         if not skill.durable:
-            live.record(records.METADATA, request.metadata.SerializeToString())
+            live.record(records.ANSWER_METADATA, request.metadata.SerializeToString())
         if not starts:
             live.set_status(SUBMITTED)
         if not await self._commit(live, skill, starts):

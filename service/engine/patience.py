@@ -47,3 +47,12 @@ async def repeat(
             await wake.wait()
         finally:
             timer.cancel()
+
+
+async def despite_cancellation(task: "asyncio.Task[T]") -> T:
+    """Await a task that goes on if its waiter leaves. Its error is then nobody's concern."""
+    try:
+        await asyncio.wait([task])
+    finally:
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task.result()

@@ -6,7 +6,8 @@ from google.protobuf.message import Message
 
 STATE = "state"
 METADATA = "metadata"
-"""The metadata of the request that the skill is reading."""
+"""That of the task's first request. A FAILED task keeps it, so that it can be run again."""
+ANSWER_METADATA = "answer metadata"
 
 
 def secret_answer(question_id: str) -> str:

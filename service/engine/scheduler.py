@@ -14,6 +14,7 @@ from a2ad.core.lifecycle import SUBMITTED, WORKING
 from a2ad.core.parts import to_parts
 
 from ..agent import Agent
+from ..delegation.recall import Recall
 from ..settings import Settings
 from ..skill import Skill
 from ..store.contract import SUSPECT_CRASHES, Store, StoredTask
@@ -43,8 +44,15 @@ class Scheduler:
         self._settings = settings
         self.threads = Threads(settings.threads)
         self.reader = TaskReader(store, self.running)
+        self.recall = Recall(store, agents)
         self._host = Host(
-            store, self.reader, self.threads, settings.max_task_bytes, self._started, self._done
+            store,
+            self.reader,
+            self.threads,
+            settings.max_task_bytes,
+            self._started,
+            self._done,
+            self.recall,
         )
         self._context = contextvars.copy_context()
         self._turns: set[Turn] = set()
@@ -153,27 +161,34 @@ class Scheduler:
         live = LiveTask(self._committer, row, await restore(stored), owned=True)
         skill = self._agents[row.agent].skills.get(row.skill)
         if skill is None or not skill.task:
-            _give_up(live, "skill removed", f"The agent no longer has the skill {row.skill!r}")
+            await self._give_up(
+                live, "skill removed", f"The agent no longer has the skill {row.skill!r}"
+            )
         elif not self._has_room():
             live.release()  # New work took the room while the claim was on its way.
         elif row.state == SUBMITTED:
             live.set_status(WORKING)
             self.start(live, skill)
         elif not skill.durable:
-            _give_up(
+            await self._give_up(
                 live,
                 "server stopped",
                 "The server stopped while it was working on this task. The skill is not durable, "
                 "so it was not run again; some of its work may have been done.",
             )
         elif row.crashes >= _FATAL_CRASHES:
-            _give_up(
+            await self._give_up(
                 live,
                 "crash loop",
                 f"The server died {row.crashes} times in a row while it was running this task",
             )
         else:
             self.start(live, skill)
+
+    async def _give_up(self, live: LiveTask, cause: str, reason: str) -> None:
+        log.warning("Task %s fails: %s", live.row.id, reason)
+        await self.recall.before_giving_up(live)
+        live.fail(to_parts(reason), faults.failure(cause, reason))
 
     # Letting go
 
@@ -215,9 +230,5 @@ class Scheduler:
             _, stubborn = await asyncio.wait(self._coroutines, timeout=1)
             for coroutine in stubborn:
                 coroutine.cancel()
+        await self.recall.close()
         self.threads.close()
-
-
-def _give_up(live: LiveTask, cause: str, reason: str) -> None:
-    log.warning("Task %s fails: %s", live.row.id, reason)
-    live.fail(to_parts(reason), faults.failure(cause, reason))

@@ -104,7 +104,7 @@ class Write:
     """One task's share of a commit: applied whole or not at all."""
 
     row: TaskRow
-    """The row afterwards. A terminal state also deletes the task's records."""
+    """The row afterwards. A terminal state deletes the task's records, but FAILED keeps `metadata`."""
     expected: int | None
     """The revision that the row must have now; None creates it."""
     owned: bool
@@ -271,7 +271,7 @@ class Outbox(Protocol):
     async def claim(self, limit: int, per_target: int, busy: Mapping[str, int]) -> list[Webhook]:
         """Take due webhooks of this node's agents that no node holds, longest due first.
 
-        For each target, at most `per_target` less its count in `busy`.
+        For each target, at most `per_target` less its count in `busy`, which may be negative.
         """
 
     async def advance(self, webhooks: Sequence[Webhook]) -> list[bool]:
@@ -328,6 +328,9 @@ class Upkeep(Protocol):
 
     async def failure_groups(self) -> list[FailureGroup]:
         """Largest first."""
+
+    async def failed(self, agent: str, skill: str, cause: str) -> list[str]:
+        """The ids of the tasks in one group, oldest first."""
 
     async def failure(self, task_id: str) -> Failure | None: ...
 

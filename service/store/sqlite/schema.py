@@ -77,7 +77,8 @@ MIGRATIONS = [
             WHERE agent = old.agent AND caller = old.caller AND state = old.state;
         INSERT INTO counts VALUES (new.agent, new.caller, new.state, 1)
             ON CONFLICT DO UPDATE SET tasks = tasks + 1;
-        DELETE FROM records WHERE new.state IN (3, 4, 5, 7) AND task_id = new.id;
+        DELETE FROM records WHERE new.state IN (3, 4, 5, 7) AND task_id = new.id
+            AND (new.state, key) != (4, 'metadata');
     END;
     CREATE TRIGGER task_logged AFTER UPDATE OF seq ON tasks WHEN new.seq != old.seq BEGIN
         UPDATE webhooks SET due_at = new.status_at
