@@ -1,6 +1,7 @@
 """`make chaos`: replicas on a throwaway PostgreSQL under faults, and a verdict."""
 
 import argparse
+import asyncio
 import os
 import secrets
 import shutil
@@ -10,8 +11,6 @@ from collections import Counter
 from pathlib import Path
 
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-
-import uvloop
 
 from tests.chaos.trial import run_trial
 from tests.support.postgres import Postgres
@@ -39,11 +38,11 @@ def main():
 
     folder = Path(tempfile.mkdtemp(prefix="a2ad-chaos-"))
     with Postgres() as postgres:
-        report = uvloop.run(run_trial(postgres, folder, **vars(options)))
+        report = asyncio.run(run_trial(postgres, folder, **vars(options)))
         (folder / "postgres.log").write_text(postgres.log())
     print(f"Faults: {listed(report.faults)}")
     print(f"Tasks: {listed(report.states)}; {report.takeovers} taken from dead replicas")
-    print(f"Events checked: {report.events}")
+    print(f"Checked: {report.events} streamed events, {report.webhook_calls} webhook calls")
     for violation in report.violations[:20]:
         print(f"  {violation.kind}: {violation.detail}")
     if report.violations:

@@ -20,17 +20,22 @@ class Violation(NamedTuple):
     detail: str
 
 
-def check(jobs, endings, entries):
+def check(jobs, endings, entries, webhook_calls):
     """`endings` lacks the tasks that could not be found."""
     noted = defaultdict(list)
     for entry in entries:
         noted[entry.key].append(entry)
+    pushed = defaultdict(list)
+    for call in webhook_calls:
+        pushed[call.task_id].append(call)
     for job in jobs:
         notes = [entry for key in [job.key, *job.answers] for entry in noted[key]]
         found = [*_check_calls(job), *_check_runs(notes)]
         if ending := endings.get(job.key):
             found += [*_check_finality(job, ending), *_check_streams(job, ending)]
             found += _check_result(job, ending.task, notes)
+            if job.webhook:
+                found += _check_webhook(ending, pushed[job.task.id])
         elif job.task:
             found.append(("task lost", "it was accepted, and is not there"))
         for kind, detail in found:
@@ -81,6 +86,13 @@ def _check_streams(job, ending):
     story = folded(log.values())
     if (story.status, story.artifacts) != (ending.task.status, ending.task.artifacts):
         yield "stream differs from the log", "the events do not add up to the task"
+
+
+def _check_webhook(ending, calls):
+    """Delivery is at least once, so only the first call for each event must be in order."""
+    firsts = list(dict.fromkeys(call.seq for call in calls))
+    if firsts != [seq for seq, _ in ending.log]:
+        yield "webhook gap or disorder", f"{firsts} of {len(ending.log)} events"
 
 
 def _check_result(job, task, notes):

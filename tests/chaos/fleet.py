@@ -6,11 +6,18 @@ from contextlib import AsyncExitStack, suppress
 
 from tests.cluster.ledger import WITNESS
 from tests.support.processes import ServerProcess
+from tests.support.receiver import Receiver
 from tests.support.wire import BINDINGS, GRPC, open_wire
 
 REPLICAS = 3
 LEASE = 1.5
-_FLAGS = [f"--lease={LEASE}", "--grace=1", "--max-running=25"]
+_FLAGS = [
+    f"--lease={LEASE}",
+    "--grace=1",
+    "--max-running=40",
+    "--push-allow=127.0.0.1",
+    "--audit-log=off",
+]
 _QUICK_RECONNECT = [("grpc.max_reconnect_backoff_ms", 500)]
 
 
@@ -22,12 +29,14 @@ class Fleet:
             ServerProcess(WITNESS, *_FLAGS, store=self.url, folder=folder) for _ in range(REPLICAS)
         ]
         self.wires = []
+        self.receiver = Receiver()
         self.bad_exits = []
         # Faults overlap, but one at a time has each victim.
         self._turns = {victim: asyncio.Lock() for victim in [postgres, *self.replicas]}
 
     async def __aenter__(self):
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.receiver)
             for replica in self.replicas:
                 await stack.enter_async_context(replica)
                 for binding in BINDINGS:

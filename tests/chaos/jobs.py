@@ -13,6 +13,7 @@ from a2ad.core.errors import (
     UnsupportedOperation,
 )
 from a2ad.core.lifecycle import CANCELED, INPUT_REQUIRED, TERMINAL
+from tests.support.push_fixtures import inline
 from tests.support.wire import message, send_request, state_of
 
 # How long a caller bears with a replica that says nothing: it may be frozen.
@@ -29,9 +30,9 @@ class Stream(NamedTuple):
 
 
 class Job:
-    def __init__(self, key, seed, wires):
+    def __init__(self, key, seed, fleet):
         self._dice = dice = random.Random(f"{seed} {key}")
-        self._wires = wires
+        self._wires = fleet.wires
         self.key = key
         self.skill = dice.choice(SKILLS)
         self.chunks = dice.choice([1, 10, 30])
@@ -39,6 +40,7 @@ class Job:
         self._repeats = dice.choice([1, 1, 2])
         self._watchers = dice.choice([0, 0, 1])
         self._cancel_after = dice.uniform(0, 1) if dice.random() < 0.15 else None
+        self.webhook = inline(fleet.receiver.url) if dice.random() < 0.2 else None
         self.answers = [f"{key}-{letter}." for letter in "xy"[: dice.choice([1, 1, 2])]]
 
         self.task = None
@@ -72,18 +74,27 @@ class Job:
 
     async def anywhere(self, call):
         while True:
-            with suppress(*TRY_ELSEWHERE):
+            try:
                 return await call(self._dice.choice(self._wires))
+            except TRY_ELSEWHERE:
+                pass
+            except A2AError as error:
+                # What gRPC itself answers to a call that arrives just as the port closes.
+                if error.message != "CANCELLED":
+                    raise
             await asyncio.sleep(self._dice.uniform(0.05, 0.3))
 
     async def _send(self, content):
+        configuration = None if content.task_id else self.webhook
+
         async def unary(wire):
             async with asyncio.timeout(PATIENCE):
-                self._saw(await wire.send(content, wait=self._dice.random() < 0.3))
+                wait = self._dice.random() < 0.3
+                self._saw(await wire.send(content, wait=wait, configuration=configuration))
 
         async def streaming(wire):
-            stream = wire.numbered("SendStreamingMessage", send_request(content))
-            async with aclosing(stream):
+            request = send_request(content, configuration=configuration)
+            async with aclosing(wire.numbered("SendStreamingMessage", request)) as stream:
                 async with asyncio.timeout(PATIENCE):
                     seq, opening = await anext(stream)
                 self._saw(opening.task)

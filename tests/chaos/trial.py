@@ -13,6 +13,7 @@ from tests.chaos.checker import Ending, Violation, check
 from tests.chaos.fleet import Fleet
 from tests.chaos.jobs import PATIENCE, Job
 from tests.cluster.ledger import Ledger
+from tests.support.waiting import eventually
 
 SECONDS_PER_FAULT = 2.0
 _FENCE = "t.revision IS DISTINCT FROM w.expected"
@@ -23,6 +24,7 @@ class Report(NamedTuple):
     faults: Counter
     states: Counter
     events: int
+    webhook_calls: int
     takeovers: int
 
 
@@ -33,29 +35,16 @@ async def run_trial(postgres, folder, *, seed, tasks, rounds, settle=60, fencing
         if not fencing:
             _remove_fencing(fleet)
         faults = [fault for _ in range(rounds) for fault in fleet.faults(dice)]
-        jobs = [Job(f"job{number}", seed, fleet.wires) for number in range(tasks)]
-        running = []
-        async with asyncio.TaskGroup() as trouble:
-            for number, (_, fault, *arguments) in enumerate(faults):
-                share = jobs[number :: len(faults)]
-                strike_at = dice.randrange(len(share) // 3, len(share))
-                for place, job in enumerate(share):
-                    running.append(asyncio.create_task(job.run()))
-                    if place == strike_at:
-                        trouble.create_task(fault(*arguments))
-                    await asyncio.sleep(SECONDS_PER_FAULT / len(share))
-        finished, waiting = await asyncio.wait(running, timeout=settle)
-        for job in waiting:
-            job.cancel()
-        await asyncio.gather(*waiting, return_exceptions=True)
-        await asyncio.gather(*finished)
+        jobs = [Job(f"job{number}", seed, fleet) for number in range(tasks)]
+        await _play(jobs, faults, dice, settle)
 
+        await _await_webhooks(fleet.receiver, jobs, settle)
         endings = {}
         for job in jobs:
             with suppress(TaskNotFound):
                 if job.task:
                     endings[job.key] = await job.anywhere(lambda wire, job=job: _read(wire, job))
-        violations = [*check(jobs, endings, ledger.entries())]
+        violations = [*check(jobs, endings, ledger.entries(), fleet.receiver.calls)]
         violations += await _check_fleet(fleet, jobs[0], len(endings))
         logs = "".join(replica.log for replica in fleet.replicas)
     return Report(
@@ -63,8 +52,36 @@ async def run_trial(postgres, folder, *, seed, tasks, rounds, settle=60, fencing
         Counter(name for name, *_ in faults),
         Counter(state_name(ending.task.status.state) for ending in endings.values()),
         sum(len(stream.events) for job in jobs for stream in job.streams),
+        len(fleet.receiver.calls),
         sum(map(int, re.findall(r"Released (\d+) tasks", logs))),
     )
+
+
+async def _play(jobs, faults, dice, settle):
+    async with asyncio.TaskGroup() as callers:
+        running = []
+        async with asyncio.TaskGroup() as trouble:
+            for number, (_, fault, *arguments) in enumerate(faults):
+                share = jobs[number :: len(faults)]
+                strike_at = dice.randrange(len(share) // 3, len(share))
+                for place, job in enumerate(share):
+                    running.append(callers.create_task(job.run()))
+                    if place == strike_at:
+                        trouble.create_task(fault(*arguments))
+                    await asyncio.sleep(SECONDS_PER_FAULT / len(share))
+        _, stuck = await asyncio.wait(running, timeout=settle)
+        for job in stuck:
+            job.cancel()
+
+
+async def _await_webhooks(receiver, jobs, settle):
+    hooked = {job.task.id for job in jobs if job.task and job.webhook}
+
+    def all_were_told_the_end():
+        return hooked <= {call.task_id for call in receiver.calls if call.state in TERMINAL}
+
+    with suppress(TimeoutError):
+        await asyncio.wait_for(eventually(all_were_told_the_end), settle)
 
 
 async def _read(wire, job):
@@ -81,8 +98,8 @@ async def _read(wire, job):
 async def _check_fleet(fleet, job, known):
     found = [Violation("replica failed", f"exit code {code}") for code in fleet.bad_exits]
     for replica in fleet.replicas:
-        if "Traceback" in (log := replica.log):
-            found.append(Violation("replica failed", log[log.index("Traceback") :][:3000]))
+        if crash := re.search(r"Traceback.*(\n .*)*", replica.log):
+            found.append(Violation("replica failed", crash[0]))
     listed = (await job.anywhere(lambda wire: wire.list())).total_size
     if listed != known:
         found.append(Violation("task duplicated", f"{listed} are listed; callers know {known}"))

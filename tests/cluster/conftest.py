@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from tests.cluster.ledger import WITNESS, Ledger
+from tests.support.push_fixtures import hook, receiver  # noqa: F401
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from a2ad.core.errors import ResourceExhausted, UnsupportedOperation
 from a2ad.core.lifecycle import CANCELED, COMPLETED, INPUT_REQUIRED, SUBMITTED, WORKING
 from tests.cluster.ledger import chunk_text
 from tests.support.pgbouncer import pgbouncer
+from tests.support.push_fixtures import inline
 from tests.support.waiting import eventually
 from tests.support.wire import BINDINGS, folded, message, state_of, text_of
 
@@ -23,7 +24,6 @@ def store(request, postgres, postgres_url):
 
 
 async def test_a_conversation_moves_between_replicas(replicas, dial):
-    """Field case 4."""
     servers = await replicas(2)
     for binding in BINDINGS:
         a, b = [await dial(server, binding) for server in servers]
@@ -45,7 +45,6 @@ async def test_a_conversation_moves_between_replicas(replicas, dial):
 
 
 async def test_racing_answers_run_the_skill_once(replicas, dial, ledger):
-    """Field case 5."""
     a, b = [await dial(server) for server in await replicas(2)]
     for race in range(10):
         task = await a.send(f"start{race}", skill="talk")
@@ -63,10 +62,13 @@ async def test_racing_answers_run_the_skill_once(replicas, dial, ledger):
         assert [len(ledger.pids(text)) for text in rivals] == [not lost for lost in refused]
 
 
-async def test_a_cancel_stops_a_silent_skill_on_another_replica(replicas, dial, ledger, tmp_path):
-    """Field case 6."""
-    a, b = [await dial(server) for server in await replicas(2)]
-    task = await a.send("sleeper", wait=False, metadata={"gate": "open"})
+async def test_a_cancel_stops_a_silent_skill_on_another_replica(
+    replicas, dial, ledger, hook, tmp_path
+):
+    a, b = [await dial(server) for server in await replicas(2, "--push-allow", hook.address)]
+    task = await a.send(
+        "sleeper", wait=False, metadata={"gate": "open"}, configuration=inline(hook.url)
+    )
     await eventually(lambda: ledger.pids("sleeper"))
 
     assert (await b.cancel(task)).status.state == CANCELED
@@ -75,6 +77,7 @@ async def test_a_cancel_stops_a_silent_skill_on_another_replica(replicas, dial, 
     await a.send("later", metadata={"gate": "open"})
     assert ledger.pids("sleeper", "finished") == []
     assert [(await wire.get(task)).status.state for wire in (a, b)] == [CANCELED] * 2
+    assert (await hook.until_state(task))[-1].state == CANCELED
 
 
 async def test_a_cancel_wins_against_a_busy_writer_on_another_replica(replicas, dial):
@@ -87,19 +90,23 @@ async def test_a_cancel_wins_against_a_busy_writer_on_another_replica(replicas, 
     assert text_of(folded(seen)) == text_of(canceled)
 
 
-async def test_one_message_makes_one_task_wherever_it_is_sent(replicas, dial, ledger):
-    """Field case 7."""
-    servers = await replicas(2)
+async def test_one_message_makes_one_task_wherever_it_is_sent(replicas, dial, ledger, tmp_path):
+    (tmp_path / "keys.toml").write_text(f'alice = "{"a" * 16}"\nbob = "{"b" * 16}"')
+    servers = await replicas(2, "--api-keys=keys.toml")
+    alice, bob = ({"x-api-key": letter * 16} for letter in "ab")
     once = message("once")
 
     async def send_everywhere():
-        wires = [await dial(server, binding) for server in servers for binding in BINDINGS]
+        wires = [
+            await dial(server, binding, headers=alice) for server in servers for binding in BINDINGS
+        ]
         tasks = await asyncio.gather(*(wire.send(once) for wire in wires * 2))
         return {task.id for task in tasks} | {(await wire.send(once)).id for wire in wires}
 
     before = await send_everywhere()
     await asyncio.gather(*(server.restart() for server in servers))
     assert len(before | await send_everywhere()) == len(ledger.pids("once")) == 1
+    assert (await (await dial(servers[0], headers=bob)).send(once)).id not in before
 
 
 async def test_waiting_tasks_go_to_whichever_replica_has_room(replicas, dial, ledger, tmp_path):

@@ -11,6 +11,8 @@ from a2ad.core.errors import Unavailable
 from a2ad.core.lifecycle import COMPLETED, FAILED, WORKING
 from a2ad.core.methods import JSONRPC
 from tests.cluster.ledger import chunk_text
+from tests.support.push_fixtures import inline
+from tests.support.receiver import hang
 from tests.support.waiting import eventually
 from tests.support.wire import folded, text_of
 
@@ -28,7 +30,6 @@ async def start_one_of_each(wire, ledger):
 
 
 async def test_a_silent_or_blocking_skill_outlasts_the_lease(replicas, dial, ledger, tmp_path):
-    """Field case 2."""
     a, b = [await dial(server) for server in await replicas(2, SHORT_LEASE)]
     silent = await a.send("silent", **GATED)
     blocking = await a.send("blocking", skill="block", metadata={"pause": 2.5 * LEASE})
@@ -56,6 +57,19 @@ async def test_a_killed_replicas_tasks_are_taken_over(replicas, dial, ledger, tm
     failed = (await wire.at_rest(plain)).status
     assert (failed.state, "not durable" in text_of(failed.message)) == (FAILED, True)
     assert len(ledger.pids("plain")) == 1
+
+
+async def test_a_killed_replicas_deliveries_are_taken_over(replicas, dial, receiver):
+    hook = await receiver(lambda call: hang(call) if len(hook.calls) == 3 else None)
+    flags = (SHORT_LEASE, "--push-allow", hook.address)
+    [doomed] = await replicas(1, *flags)
+    task = await (await dial(doomed)).send(metadata={"chunks": 3}, configuration=inline(hook.url))
+    await hook.until(lambda: len(hook.calls) == 3)
+    await doomed.kill()
+
+    await replicas(1, *flags)
+    delivered = [call.seq for call in await hook.until_state(task)]
+    assert delivered == list(range(1, len(delivered) + 1))
 
 
 async def test_a_replica_that_thaws_changes_nothing_and_serves_again(

@@ -31,10 +31,8 @@ def pgbouncer(postgres, url):
         log_disconnections = 0
         """.replace("    ", "")
     )
-    command = [program, "pgbouncer.ini"]
-    with subprocess.Popen(
-        command, cwd=folder, stderr=subprocess.PIPE, text=True, **unprivileged()
-    ) as process:
+    command = unprivileged(program, "pgbouncer.ini")
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert any("process up" in line for line in process.stderr), "PgBouncer did not start"
             yield postgres.url(url.rpartition("/")[2], port)

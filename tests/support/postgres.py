@@ -30,19 +30,23 @@ def need(found, how_to_get):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"Please {how_to_get}")
 
 
-def unprivileged():
-    """Arguments for `subprocess`: PostgreSQL and PgBouncer refuse to run as root."""
+def unprivileged(*command):
+    """PostgreSQL and PgBouncer refuse to run as root.
+
+    Not `subprocess`'s own `user`: that makes it fork, which a process using grpcio may not survive.
+    """
     if os.geteuid() != 0:
-        return {}
+        return command
     nobody = pwd.getpwnam("nobody")
-    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+    account = (f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups")
+    return ("setpriv", *account, *command)
 
 
 def private_folder():
     """One that `unprivileged` processes own. They may not be able to enter pytest's."""
     folder = Path(tempfile.mkdtemp(prefix="a2ad-pg-"))
-    if account := unprivileged():
-        os.chown(folder, account["user"], account["group"])
+    if os.geteuid() == 0:
+        shutil.chown(folder, "nobody")
     return folder
 
 
@@ -121,12 +125,11 @@ class Postgres:
 
     def _run(self, program, *arguments):
         done = subprocess.run(
-            [self._binaries / program, *arguments],
+            unprivileged(self._binaries / program, *arguments),
             cwd=self._folder,
             env={"PATH": os.defpath, "LC_ALL": "C"},
             capture_output=True,
             text=True,
-            **unprivileged(),
         )
         if done.returncode:
             raise RuntimeError(f"{program} failed: {done.stdout}{done.stderr}")

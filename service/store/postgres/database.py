@@ -55,6 +55,7 @@ class Route:
     def __init__(self, address: Address, *, pooled: bool) -> None:
         self.address = address
         self.pooled = pooled
+        self._failing = False
 
     @classmethod
     async def find(cls, address: Address) -> Self:
@@ -85,8 +86,20 @@ class Route:
         connection: Connection = await asyncpg.connect(**self.options(name))
         return connection
 
+    def note_failure(self, error: BaseException) -> None:
+        if not self._failing:
+            self._failing = True
+            log.warning("%s is unavailable: %s", self.address, describe(error))
+
+    def note_success(self) -> None:
+        if self._failing:
+            self._failing = False
+            log.info("%s answers again", self.address)
+
 
 def describe(error: BaseException) -> str:
+    if isinstance(error, asyncpg.InternalClientError):
+        return "the connection was closed"
     return str(error).partition("\n")[0] or type(error).__name__
 
 
@@ -94,9 +107,8 @@ class Pool:
     """Runs single statements, each its own transaction. Raises StoreUnavailable."""
 
     def __init__(self, route: Route, size: int, timeout: float = STATEMENT_SECONDS) -> None:
-        self._address = route.address
+        self._route = route
         self._timeout = timeout
-        self._failing = False
         self._pool = asyncpg.create_pool(
             min_size=0, max_size=size, max_queries=2**62, reset=_keep_as_is, **route.options()
         )
@@ -127,7 +139,7 @@ class Pool:
         finally:
             if connection is not None:
                 await self._pool.release(connection)
-        self._failing = False
+        self._route.note_success()
         return rows
 
     async def value(self, statement: str, *arguments: object) -> Any:
@@ -136,9 +148,7 @@ class Pool:
         return rows[0][0] if rows else None
 
     def _unavailable(self, error: BaseException, *, unclear: bool) -> StoreUnavailable:
-        if not self._failing:
-            self._failing = True
-            log.warning("%s is unavailable: %s", self._address, describe(error))
+        self._route.note_failure(error)
         return StoreUnavailable(unclear=unclear)
 
 
