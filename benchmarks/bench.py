@@ -76,30 +76,33 @@ class Bench(AsyncExitStack):
         self.callback(wire.link.close)
         return wire
 
-    async def compare(self, work, entrants, in_flight, *, length=1):
-        """Medians by name. `entrants` has a server and an operation for each name.
+    async def take_turns(self, entrants, in_flight, *, length=1, settle=None):
+        """Each entrant's rounds. `entrants` has a server and an operation for each name.
 
-        After a warm-up they take turns, so that a drift in the machine's speed touches all alike.
+        After a warm-up they alternate, so that a drift in the machine's speed touches all alike.
+        `settle` waits for work that a round leaves behind.
         """
         seconds, rounds = self.options.seconds * length, {name: [] for name in entrants}
-        for server, operation in entrants.values():
-            await drive(server, operation, in_flight, seconds=seconds / 4)
-        for _ in range(self.options.rounds):
+        for duration in (seconds / 4, *[seconds] * self.options.rounds):
             for name, (server, operation) in entrants.items():
                 gc.collect()
-                rounds[name].append(await drive(server, operation, in_flight, seconds=seconds))
+                rounds[name].append(await drive(server, operation, in_flight, seconds=duration))
+                if settle:
+                    await settle()
+        return {name: measured for name, (_, *measured) in rounds.items()}
+
+    async def compare(self, work, entrants, in_flight, **how):
+        """Records a row for each entrant, and returns them by name."""
+        rounds = await self.take_turns(entrants, in_flight, **how)
         return {name: self.record(work, name, *figures) for name, figures in rounds.items()}
 
-    async def race(self, work, servers, binding, make_operation, in_flight):
+    async def race(self, work, servers, binding, make_operation, in_flight, **how):
         """`compare` with the same operation on each server."""
         entrants = {}
         for name, server in servers.items():
-            operation = make_operation(await self.dial(server, binding))
-            entrants[name] = (
-                server,
-                await operation if asyncio.iscoroutine(operation) else operation,
-            )
-        return await self.compare(work, entrants, in_flight)
+            made = make_operation(await self.dial(server, binding))
+            entrants[name] = (server, await made if asyncio.iscoroutine(made) else made)
+        return await self.compare(work, entrants, in_flight, **how)
 
     def record(self, work, name, *rounds):
         self.rows.append(row := {"work": work, "contender": name, **summarise(rounds)})

@@ -62,7 +62,9 @@ class Server(ServerProcess):
         self.contender, self.store = contender, store
 
     async def start(self):
+        before = time.perf_counter()
         await super().start()
+        self.seconds_to_start = time.perf_counter() - before
         self._usage = psutil.Process(self.process.pid)
         for thread in self._usage.threads():
             with suppress(ProcessLookupError):

@@ -1,6 +1,18 @@
 """The cases. Importing a module registers those in it."""
 
-from . import targets
+from . import (  # noqa: F401
+    clients,
+    crowds,
+    hosting,
+    large_stores,
+    long_tasks,
+    payloads,
+    pressure,
+    replicas,
+    start_up,
+    targets,
+    webhooks,
+)
 from .registry import CASES
 
-__all__ = ["CASES", "targets"]
+__all__ = ["CASES"]

@@ -13,6 +13,7 @@ def latencies(seconds):
     return {
         "p50_ms": statistics.median(ordered) * 1000,
         "p99_ms": ordered[int(len(ordered) * 0.99)] * 1000,
+        "worst_ms": ordered[-1] * 1000,
     }
 
 

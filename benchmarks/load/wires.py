@@ -107,10 +107,7 @@ class Legacy(JsonRpc):
     version = "0.3"
 
     def _name_and_params(self, method, request):
-        return legacy.write_request(method, request)
-
-    def read(self, method, body):
-        return legacy.read_result(method, orjson.loads(body)["result"])
+        return legacy.write_request(METHODS[method], request)
 
     def reached(self, state, method, body):
         name = pb.TaskState.Name(state).removeprefix("TASK_STATE_").lower().replace("_", "-")

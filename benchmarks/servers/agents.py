@@ -1,6 +1,7 @@
 """The agents that `a2ad serve` runs, each with one skill."""
 
 import asyncio
+import os
 import time
 from pathlib import Path
 
@@ -85,8 +86,7 @@ async def silent(run: Run) -> None:
         note.write_text(str(time.monotonic_ns()))
 
 
-@agent
-async def slow(run: Run) -> str:
-    """Repeat the message in capitals, after a second."""
-    await asyncio.sleep(1)
-    return run.text.upper()
+@durable_agent
+async def delegate(run: Run) -> str:
+    """Pass the message to another agent, and its result back."""
+    return (await run.delegate(os.environ["BENCH_DELEGATE_URL"], run.text)).text

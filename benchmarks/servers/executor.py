@@ -7,6 +7,17 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 
 from benchmarks.servers import work
 
+CARD = pb.AgentCard(
+    name="Bench",
+    description="Does little, so that the server is what is measured.",
+    version="1.0.0",
+    capabilities={"streaming": True},
+    supported_interfaces=[{"url": "/", "protocol_binding": "JSONRPC", "protocol_version": "1.0"}],
+    default_input_modes=["*/*"],
+    default_output_modes=["*/*"],
+    skills=[{"id": "work", "name": "Work", "description": "Works.", "tags": ["work"]}],
+)
+
 
 class Executor(AgentExecutor):
     def __init__(self, skill):

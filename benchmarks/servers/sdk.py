@@ -5,7 +5,6 @@ import socket
 
 import uvicorn
 import uvloop
-from a2a import types as pb
 from a2a.server import cluster, routes, tasks
 from a2a.server.request_handlers import DefaultRequestHandler, GrpcHandler
 from a2a.types.a2a_pb2_grpc import add_A2AServiceServicer_to_server
@@ -13,19 +12,8 @@ from sqlalchemy import event
 from sqlalchemy.ext.asyncio import create_async_engine
 from starlette.applications import Starlette
 
-from .executor import Executor
+from .executor import CARD, Executor
 from .imitation import announce, grpc_server, read_flags
-
-CARD = pb.AgentCard(
-    name="Bench",
-    description="Does little, so that the server is what is measured.",
-    version="1.0.0",
-    capabilities={"streaming": True},
-    supported_interfaces=[{"url": "/", "protocol_binding": "JSONRPC", "protocol_version": "1.0"}],
-    default_input_modes=["*/*"],
-    default_output_modes=["*/*"],
-    skills=[{"id": "work", "name": "Work", "description": "Works.", "tags": ["work"]}],
-)
 
 
 async def open_store(location, in_cluster):
