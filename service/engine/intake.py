@@ -202,7 +202,7 @@ class Intake:
         scheduler = self._scheduler
         if scheduler.draining:
             raise Unavailable("The server is shutting down; try again", retry_after=0.1)
-        if self._committer.failing:
+        if self._committer.failing or not self._store.lease_holds():
             raise StoreUnavailable
         if scheduler.can_start_at_once():
             return True

@@ -138,7 +138,7 @@ class Scheduler:
 
     async def claim(self) -> None:
         async with self._claiming:
-            while not self.draining and self._has_room():
+            while not self.draining and self._has_room() and self._store.lease_holds():
                 room = min(self._settings.max_running - self.load, _CLAIM_BATCH)
                 # A suspect that has made progress is cleared, and the next may be tried.
                 trying = self._suspect and self._suspect.live.row.crashes >= SUSPECT_CRASHES

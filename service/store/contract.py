@@ -104,7 +104,7 @@ class Write:
     """One task's share of a commit: applied whole or not at all."""
 
     row: TaskRow
-    """The row afterwards. A terminal state deletes the task's records, but FAILED keeps `metadata`."""
+    """The row afterwards. A terminal state deletes its records, but FAILED keeps `metadata`."""
     expected: int | None
     """The revision that the row must have now; None creates it."""
     owned: bool
@@ -312,10 +312,7 @@ class Upkeep(Protocol):
         """Drop what snapshots older than this cover, unless a webhook has yet to be sent it."""
 
     async def delete_finished(self, agents: Collection[str], ended_before: int, limit: int) -> int:
-        """Delete terminal tasks whole, except those with events still due to a webhook.
-
-        A webhook that was given up does not hold its task.
-        """
+        """Delete terminal tasks whole, unless a webhook, even one given up, lacks some event."""
 
     async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
         """Ids of tasks that have been parked since before this time."""
