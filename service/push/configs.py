@@ -12,7 +12,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from yarl import URL
 
-from a2ad.core.errors import SetupError, invalid
+from a2ad.core.errors import InternalError, SetupError, invalid
 from a2ad.core.keys import read_text
 from a2ad.generated import a2a_pb2 as pb
 
@@ -83,9 +83,11 @@ def read_config(
         raise invalid(f"{prefix}url", str(problem)) from None
 
 
-class Unreadable(Exception):
+class Unreadable(InternalError):
     def __init__(self) -> None:
-        super().__init__("it is encrypted with a key that --push-encryption-keys does not name")
+        super().__init__(
+            "The config is encrypted with a key that the server's --push-encryption-keys lack"
+        )
 
 
 class Vault:

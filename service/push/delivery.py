@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from a2ad.core.errors import quoted
+from a2ad.core.methods import LEGACY_VERSION
 
 from ..store.contract import Store, StoreUnavailable, Webhook
 from ..telemetry.metrics import SECONDS
@@ -24,6 +25,8 @@ _LONGEST_RETRY_AFTER = 3600
 # After this long a webhook goes to the back of its receiver's queue.
 _TURN_SECONDS = 1
 _FEWEST_CALLS = 4
+# Times what it took to build, so that a large task that keeps changing cannot fill the process.
+_REST_AFTER_WHOLE_TASK = 4
 
 
 def backoff(attempts: int, first: float, retry_after: float = 0) -> float:
@@ -122,6 +125,8 @@ class Deliverer:
                 if not self.store.lease_holds():
                     break
                 started = time.monotonic()
+                if config.version == LEGACY_VERSION:
+                    delivery.pause = (started - began) * _REST_AFTER_WHOLE_TASK
                 miss = await self.poster.post(webhook, config, payload.seq, body)
                 delivery.window.adjust(miss)
                 self._count(payload, miss, time.monotonic() - started)

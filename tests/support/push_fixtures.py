@@ -85,6 +85,22 @@ def start(agent, hook, serve, dial):
     return start
 
 
+@pytest.fixture
+def two_callers(start, dial, tmp_path):
+    """`alice, bob = await two_callers(**settings)`: wires to one server, with API keys."""
+
+    async def two_callers(binding="GRPC", **settings):
+        api_keys = tmp_path / "keys.toml"
+        api_keys.write_text(f'alice = "{"a" * 20}"\nbob = "{"b" * 20}"\n')
+        server = (await start(api_keys=api_keys, **settings)).server
+        wires = [await dial(server, binding, headers={"x-api-key": n * 20}) for n in "ab"]
+        for wire in wires:
+            wire.server = server
+        return wires
+
+    return two_callers
+
+
 def inline(url, **fields):
     """The `configuration` of a send that brings a webhook."""
     return {"task_push_notification_config": {"url": url, **fields}}

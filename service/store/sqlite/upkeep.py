@@ -18,6 +18,11 @@ _OLDER_THAN = f"""
     {_EVERY_TASK} WHERE counts.agent IN (SELECT value FROM json_each(?))
     AND counts.state IN (SELECT value FROM json_each(?)) AND status_at < ?
 """
+_GIVEN = "(SELECT value FROM json_each(?1))"
+_BEHIND = "SELECT 1 FROM webhooks WHERE task_id = tasks.id AND delivered <"
+_ALL_DELIVERED = f"NOT EXISTS ({_BEHIND} seq)"
+_LOG_IS_SPENT = f"folded_at < ?2 AND NOT EXISTS ({_BEHIND} folded)"
+_RECEIPTS_AHEAD = 50_000
 
 
 class SqliteUpkeep:
@@ -30,46 +35,57 @@ class SqliteUpkeep:
     async def _fetch(self, query: str, *values: object) -> list[Any]:
         return await self._db.read_aside(lambda db: db.execute(query, values).fetchall())
 
+    async def _ids(self, query: str, *values: object) -> list[Any]:
+        return [found for (found,) in await self._fetch(query, *values)]
+
+    # Each duty searches without the write lock, since it may have much to pass over. It then
+    # checks again under the lock, in few statements, each of which costs a wait for the GIL.
+
     async def expire_receipts(self, limit: int) -> int:
-        oldest = "SELECT rowid FROM receipts ORDER BY rowid LIMIT ?"
-        query = f"DELETE FROM receipts WHERE rowid IN ({oldest}) AND expires_at <= ?"
-        return await self._change(query, limit, now_ms())
+        # They are stored roughly in order of expiry, which saves an index on the write path.
+        oldest = f"SELECT rowid, expires_at FROM receipts ORDER BY rowid LIMIT {_RECEIPTS_AHEAD}"
+        now = now_ms()
+        query = f"SELECT rowid FROM ({oldest}) WHERE expires_at <= ? LIMIT ?"
+        if not (expired := await self._ids(query, now, limit)):
+            return 0
+        query = f"DELETE FROM receipts WHERE rowid IN {_GIVEN} AND expires_at <= ?2"
+        return await self._change(query, json_list(expired), now)
 
     async def drop_folded_logs(self, folded_before: int, limit: int) -> int:
-        query = """
-            SELECT id, folded FROM tasks WHERE folded_at < ? AND NOT EXISTS
-                (SELECT 1 FROM webhooks WHERE task_id = tasks.id AND delivered < folded)
-            LIMIT ?
-        """
+        search = f"SELECT id FROM tasks WHERE {_LOG_IS_SPENT} LIMIT ?1"
+        if not (task_ids := await self._ids(search, limit, folded_before)):
+            return 0
+        chosen = f"tasks.id IN {_GIVEN} AND {_LOG_IS_SPENT}"
+        covered = (
+            "SELECT log.rowid FROM tasks CROSS JOIN log ON task_id = id AND last_seq <= folded"
+        )
+        values = (json_list(task_ids), folded_before)
 
         def drop(db: Connection) -> int:
-            tasks = db.execute(query, (folded_before, limit)).fetchall()
-            db.executemany("DELETE FROM log WHERE task_id = ? AND last_seq <= ?", tasks)
-            db.executemany("UPDATE tasks SET folded_at = NULL WHERE id = ? AND folded = ?", tasks)
-            return len(tasks)
+            db.execute(f"DELETE FROM log WHERE rowid IN ({covered} WHERE {chosen})", values)
+            return db.execute(f"UPDATE tasks SET folded_at = NULL WHERE {chosen}", values).rowcount
 
         return await self._db.write(drop, aside=True)
 
     async def delete_finished(self, agents: Collection[str], ended_before: int, limit: int) -> int:
-        due = "SELECT 1 FROM webhooks WHERE task_id = tasks.id AND due_at IS NOT NULL"
-        query = f"DELETE FROM tasks WHERE id IN ({_OLDER_THAN} AND NOT EXISTS ({due}) LIMIT ?)"
-        return await self._change(
-            query, json_list(agents), json_list(TERMINAL), ended_before, limit
-        )
+        search = f"{_OLDER_THAN} AND {_ALL_DELIVERED} LIMIT ?"
+        states = json_list(TERMINAL)
+        if not (
+            task_ids := await self._ids(search, json_list(agents), states, ended_before, limit)
+        ):
+            return 0
+        query = f"DELETE FROM tasks WHERE id IN {_GIVEN} AND {_ALL_DELIVERED}"
+        return await self._change(query, json_list(task_ids))
 
     async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
         query = f"{_OLDER_THAN} LIMIT ?"
-        rows = await self._fetch(query, json_list(agents), json_list(PARKED), before, limit)
-        return [task_id for (task_id,) in rows]
+        return await self._ids(query, json_list(agents), json_list(PARKED), before, limit)
 
     async def purge(self, caller: str, limit: int) -> int:
-        def erase(db: Connection) -> int:
-            query = f"DELETE FROM tasks WHERE id IN ({_EVERY_TASK} WHERE counts.caller = ? LIMIT ?)"
-            # Overwrite the freed pages too: the point of a purge is that the data is gone.
-            db.execute("PRAGMA secure_delete = ON")
-            return db.execute(query, (caller, limit)).rowcount
-
-        return await self._db.write(erase, aside=True)
+        query = f"DELETE FROM tasks WHERE id IN ({_EVERY_TASK} WHERE counts.caller = ? LIMIT ?)"
+        if (removed := await self._change(query, caller, limit)) < limit:
+            await self._db.read_aside(_empty_wal)
+        return removed
 
     async def tally(self) -> dict[tuple[str, int], int]:
         query = "SELECT agent, state, sum(tasks) FROM counts WHERE tasks > 0 GROUP BY agent, state"
@@ -89,7 +105,7 @@ class SqliteUpkeep:
             SELECT id FROM failures CROSS JOIN tasks ON id = task_id
             WHERE agent = ? AND skill = ? AND cause = ? ORDER BY id
         """
-        return [task_id for (task_id,) in await self._fetch(query, agent, skill, cause)]
+        return await self._ids(query, agent, skill, cause)
 
     async def failure(self, task_id: str) -> Failure | None:
         rows = await self._fetch("SELECT cause, detail FROM failures WHERE task_id = ?", task_id)
@@ -97,3 +113,10 @@ class SqliteUpkeep:
 
     async def dismiss_failure(self, task_id: str) -> None:
         await self._change("DELETE FROM failures WHERE task_id = ?", task_id)
+
+
+def _empty_wal(db: Connection) -> None:
+    """It holds old copies of pages. Writers wait while this waits for readers, so not for long."""
+    db.executescript(
+        "PRAGMA busy_timeout = 500; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = 5000;"
+    )

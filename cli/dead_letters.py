@@ -1,0 +1,157 @@
+"""`a2ad dead-letters`."""
+
+import json
+import textwrap
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import typer
+
+from a2ad.core.errors import SetupError
+from a2ad.service.operations import dead_letters as letters
+from a2ad.service.store.contract import Store
+
+from .store_access import DEFAULT_STORE, StoreOption, counted, with_store
+from .terminal import safe, safe_line
+
+Record = dict[str, Any]
+_DETAIL_LINES = 3
+
+
+def _flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def dead_letters(
+    task_ids: Annotated[
+        list[str] | None, typer.Argument(help="Tasks to show in full, or to act on.")
+    ] = None,
+    alike: Annotated[bool, _flag("--alike", "Also every task in the same group.")] = False,
+    rerun: Annotated[bool, _flag("--rerun", "Run failed tasks again, as new ones.")] = False,
+    redeliver: Annotated[
+        bool, _flag("--redeliver", "Resume webhooks that were given up; with no task, all.")
+    ] = False,
+    dismiss: Annotated[
+        bool, _flag("--dismiss", "Take tasks off the list, and delete their given-up webhooks.")
+    ] = False,
+    as_json: Annotated[bool, _flag("--json", "One JSON object on each line.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+) -> None:
+    """Show failed tasks and webhooks that were given up, in groups; or retry them."""
+    if rerun + redeliver + dismiss > 1:
+        raise SetupError("give only one of --rerun, --redeliver and --dismiss")
+    if not task_ids and (rerun or dismiss or alike):
+        raise SetupError("name a task, as in: a2ad dead-letters TASK_ID --alike --rerun")
+    report = _Report(as_json)
+
+    async def work(opened: Store) -> None:
+        if not task_ids:
+            await (_redeliver(opened, None, report) if redeliver else _overview(opened, report))
+            return
+        act = _rerun if rerun else _redeliver if redeliver else _dismiss if dismiss else _show
+        for task_id in await _choose(opened, task_ids, alike, rerun, redeliver):
+            await act(opened, task_id, report)
+
+    with_store(store, work)
+
+
+async def _choose(
+    store: Store, task_ids: list[str], alike: bool, rerun: bool, redeliver: bool
+) -> list[str]:
+    """Every id is checked before any is acted on, so that a mistake changes nothing."""
+    chosen = []
+    for task_id in task_ids:
+        letter = await letters.read(store, task_id.strip())
+        if rerun and not letter.failure:
+            raise SetupError(f"task {letter.row.id} is listed only for a webhook: use --redeliver")
+        if redeliver and not letter.webhooks:
+            raise SetupError(f"task {letter.row.id} has no webhook that was given up")
+        chosen.append(letter.row.id)
+        if alike and not redeliver:
+            chosen += await letters.failed_alike(store, letter)
+        if alike and not rerun:
+            chosen += await letters.given_up_alike(store, letter)
+    return list(dict.fromkeys(chosen))
+
+
+class _Report:
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+
+    def item(self, record: Record, headline: str, detail: str = "") -> None:
+        if self._as_json:
+            typer.echo(json.dumps(record))
+            return
+        typer.echo(safe_line(headline))
+        if detail:
+            typer.echo(textwrap.indent(safe(detail).rstrip(), "    "))
+
+    def note(self, text: str) -> None:
+        if not self._as_json:
+            typer.echo(text)
+
+
+async def _overview(store: Store, report: _Report) -> None:
+    failures, webhooks = await store.upkeep.failure_groups(), await letters.webhook_groups(store)
+    if not (failures or webhooks):
+        report.note("No dead letters.")
+        return
+    for group in failures:
+        at = _time(group.latest_at)
+        ending = group.latest_detail.rstrip().splitlines()[-_DETAIL_LINES:]
+        report.item(
+            {"kind": "failed", **group._asdict(), "latest_at": at},
+            f"{counted(group.tasks, 'task')} of {group.agent}/{group.skill} failed: {group.cause}",
+            "\n".join(
+                [f"latest: {group.latest_task_id} at {at}", *(line[:200] for line in ending)]
+            ),
+        )
+    for each in webhooks:
+        report.item(
+            {"kind": "given_up", **each._asdict()},
+            f"{counted(each.webhooks, 'webhook')} at {each.target} given up: {each.cause}",
+            f"latest: {each.latest_task_id}",
+        )
+    if sum(each.webhooks for each in webhooks) == letters.MOST_WEBHOOKS:
+        typer.echo(f"Only the first {letters.MOST_WEBHOOKS:,} webhooks are counted.", err=True)
+    report.note("\nNext: a2ad dead-letters TASK_ID [--alike] [--rerun | --redeliver | --dismiss]")
+
+
+async def _show(store: Store, task_id: str, report: _Report) -> None:
+    row, failure, webhooks = await letters.read(store, task_id)
+    about = {"task_id": row.id, "agent": row.agent, "skill": row.skill, "caller": row.caller}
+    title = f"{row.id} ({row.agent}/{row.skill}, for {row.caller})"
+    if failure:
+        at = _time(row.status_at)
+        record = {"kind": "failed", **about, "at": at, **failure._asdict()}
+        report.item(record, f"{title} failed at {at}: {failure.cause}", failure.detail)
+    for webhook in webhooks:
+        waiting = row.seq - webhook.delivered
+        facts = {"webhook": webhook.id, "target": webhook.target, "cause": webhook.error}
+        report.item(
+            {"kind": "given_up", **about, **facts, "attempts": webhook.attempts, "events": waiting},
+            f"{title} has webhook {webhook.id} at {webhook.target} given up: {webhook.error}",
+            f"{counted(webhook.attempts, 'attempt')}; {counted(waiting, 'event')} not delivered",
+        )
+
+
+async def _rerun(store: Store, task_id: str, report: _Report) -> None:
+    new_id = await letters.rerun(store, task_id)
+    report.item({"task_id": task_id, "new_task_id": new_id}, f"{task_id} runs again as {new_id}")
+
+
+async def _redeliver(store: Store, task_id: str | None, report: _Report) -> None:
+    resumed = await store.outbox.revive(task_id)
+    report.item(
+        {"task_id": task_id, "resumed": resumed},
+        f"Resumed {counted(resumed, 'webhook')}{f' of {task_id}' if task_id else ''}",
+    )
+
+
+async def _dismiss(store: Store, task_id: str, report: _Report) -> None:
+    await letters.dismiss(store, task_id)
+    report.item({"task_id": task_id, "dismissed": True}, f"Dismissed {task_id}")
+
+
+def _time(milliseconds: int) -> str:
+    return datetime.fromtimestamp(milliseconds // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,36 @@
+"""`a2ad purge` and `a2ad backup`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from a2ad.core.errors import SetupError, quoted
+from a2ad.service.operations import upkeep
+
+from .store_access import DEFAULT_STORE, StoreOption, counted, with_store
+from .terminal import safe_line
+
+
+def purge(
+    caller: Annotated[str, typer.Argument(help="As in the audit log, such as key:alice.")],
+    store: StoreOption = DEFAULT_STORE,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Delete every task of one caller, running ones too, with its messages and webhooks."""
+    name = quoted(caller, 200)
+    if not yes:
+        typer.confirm(f"Delete every task of {name} for good?", abort=True)
+    if not (removed := with_store(store, lambda opened: upkeep.purge(opened, caller))):
+        raise SetupError(f"{name} has no task; name a caller as the audit log does, like key:alice")
+    typer.echo(f"Deleted {counted(removed, 'task')} of {name}.")
+
+
+def backup(
+    target: Annotated[Path, typer.Argument(help="The copy. It must not exist yet.")],
+    store: StoreOption = DEFAULT_STORE,
+) -> None:
+    """Copy a SQLite store as of one moment, even while it is served."""
+    target = target.expanduser()
+    with_store(store, lambda opened: upkeep.backup(opened, target))
+    typer.echo(f"Wrote {safe_line(str(target))} ({counted(target.stat().st_size, 'byte')}).")

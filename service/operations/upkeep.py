@@ -1,0 +1,38 @@
+"""Erasing one caller's data, and copying a store."""
+
+import asyncio
+import sqlite3
+import time
+from pathlib import Path
+
+from a2ad.core.errors import SetupError
+
+from ..store.contract import Store
+from ..store.sqlite import SqliteStore
+
+_BATCH = 200
+
+
+async def purge(store: Store, caller: str) -> int:
+    """Delete every task of this caller, with all that belongs to it. Returns how many."""
+    total = 0
+    while True:
+        began = time.monotonic()
+        removed = await store.upkeep.purge(caller, _BATCH)
+        if not removed:
+            return total
+        total += removed
+        # Servers get the store for at least half of the time.
+        await asyncio.sleep(time.monotonic() - began)
+
+
+async def backup(store: Store, target: Path) -> None:
+    if not isinstance(store, SqliteStore):
+        raise SetupError("backup copies a SQLite store; for PostgreSQL, use pg_dump --schema a2ad")
+    try:
+        await store.backup(target)
+    except FileExistsError:
+        raise SetupError(f"{target} exists, and is left as it is: name a new file") from None
+    except (OSError, sqlite3.Error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SetupError(f"cannot write {target} ({cause})") from None
