@@ -1,11 +1,15 @@
 """Replicas on one database, and the faults that they are put through."""
 
 import asyncio
+import math
+import random
 import signal
+from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
 
 from tests.cluster.ledger import WITNESS
 from tests.support.processes import ServerProcess
+from tests.support.proxy import Proxy
 from tests.support.receiver import Receiver
 from tests.support.wire import BINDINGS, GRPC, open_wire
 
@@ -25,20 +29,23 @@ class Fleet:
     def __init__(self, postgres, folder):
         self.postgres = postgres
         self.url = postgres.new_database()
-        self.replicas = [
-            ServerProcess(WITNESS, *_FLAGS, store=self.url, folder=folder) for _ in range(REPLICAS)
-        ]
-        self.wires = []
+        self._folder = folder
+        self._network = Proxy(postgres.port)
         self.receiver = Receiver()
+        self.replicas = []
+        self.wires = []
         self.bad_exits = []
         # Faults overlap, but one at a time has each victim.
-        self._turns = {victim: asyncio.Lock() for victim in [postgres, *self.replicas]}
+        self._turns = defaultdict(asyncio.Lock)
 
     async def __aenter__(self):
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.receiver)
-            for replica in self.replicas:
-                await stack.enter_async_context(replica)
+            await stack.enter_async_context(self._network)
+            store = self.url.replace(f":{self.postgres.port}/", f":{self._network.port}/")
+            for _ in range(REPLICAS):
+                replica = ServerProcess(WITNESS, *_FLAGS, store=store, folder=self._folder)
+                self.replicas.append(await stack.enter_async_context(replica))
                 for binding in BINDINGS:
                     options = {"options": _QUICK_RECONNECT} if binding == GRPC else {}
                     wire = open_wire(replica, binding, **options)
@@ -56,6 +63,7 @@ class Fleet:
             ("short SIGSTOP", self._freeze, dice.choice(self.replicas), dice.uniform(0.1, LEASE)),
             ("long SIGSTOP", self._freeze, dice.choice(self.replicas), dice.uniform(2, 3) * LEASE),
             ("rolling restart", self._roll),
+            ("loss of database answers", self._lose_answers, random.Random(dice.random())),
             ("database restart", self._restart_database, "fast", dice.uniform(0, 0.3)),
             ("database crash", self._restart_database, "immediate", dice.uniform(0, 1.5) * LEASE),
         ]
@@ -82,6 +90,13 @@ class Fleet:
     async def _roll(self):
         for replica in self.replicas:
             await self._restart(replica, signal.SIGTERM)
+
+    async def _lose_answers(self, dice):
+        """For a while, cut each connection as the database answers: after it has done the work."""
+        self._network.allowance = lambda: dice.randrange(500, 4000)
+        self._network.cut()
+        await asyncio.sleep(LEASE)
+        self._network.allowance = lambda: math.inf
 
     async def _restart_database(self, mode, seconds):
         async with self._turns[self.postgres]:

@@ -84,6 +84,13 @@ async def test_claims_are_shared_between_targets_longest_due_first(store):
     assert ids(await claim(store)) == ["x", "u"]
 
 
+async def test_a_negative_busy_count_gives_a_target_more(store):
+    row = await add(store)
+    for id in "abcd":
+        await store.outbox.put(webhook(row, id, "a"))
+    assert len(await store.outbox.claim(9, 1, {"a": -2})) == 3
+
+
 async def test_progress_is_saved_only_while_held(store):
     row, hook = await held(store)
     await store.outbox.put(other := webhook(row, "a"))

@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from a2ad.core.errors import SetupError
-from a2ad.core.lifecycle import COMPLETED, INPUT_REQUIRED, STATES, TERMINAL, WORKING
+from a2ad.core.lifecycle import COMPLETED, FAILED, INPUT_REQUIRED, STATES, TERMINAL, WORKING
 from a2ad.service.store.contract import Failure, Head, Outcome, Segment, StoredTask, TaskFilter
 from tests.store.kit import EVERYTHING, add, create, ids, receipt, update, webhook, written
 
@@ -109,8 +109,8 @@ async def test_records_are_set_by_key_until_the_task_ends(store, end):
     row = await written(store, update(await add(store), records={"a": b"1", "b": b"2"}))
     row = await written(store, update(row, events=0, records={"b": b"3", "c": b""}))
     assert await store.records(row.id) == {"a": b"1", "b": b"3", "c": b""}
-    await written(store, update(row, state=end, owned=False, records={"d": b"4"}))
-    assert await store.records(row.id) == {}
+    await written(store, update(row, state=end, owned=False, records={"metadata": b"4"}))
+    assert await store.records(row.id) == ({"metadata": b"4"} if end == FAILED else {})
 
 
 async def test_a_snapshot_stands_for_the_log_that_it_covers(store):

@@ -44,14 +44,15 @@ async def test_an_undelivered_webhook_holds_the_log_and_the_task(store):
     assert await store.upkeep.delete_finished(["writer"], FUTURE, 9) == 1
 
 
-async def test_a_webhook_given_up_holds_the_log_but_not_the_task(store):
+async def test_a_webhook_given_up_holds_them_until_it_is_deleted(store):
     row = await finished(store)
     await store.outbox.put(webhook(row))
     [hook] = await store.outbox.claim(1, 1, {})
     await store.outbox.release([(hook._replace(error="refused"), 0)])
     assert await store.upkeep.drop_folded_logs(FUTURE, 9) == 0
+    assert await store.upkeep.delete_finished(["writer"], FUTURE, 9) == 0
+    await store.outbox.delete(row.id, hook.id)
     assert await store.upkeep.delete_finished(["writer"], FUTURE, 9) == 1
-    assert await store.outbox.given_up(9) == []
 
 
 async def test_old_finished_tasks_are_deleted_whole(store):
@@ -101,11 +102,13 @@ async def test_a_purge_takes_everything_of_one_caller(store):
 async def test_failures_are_grouped_and_dismissed(store):
     lone = await finished(store, FAILED, Failure("KeyError", "lone"), status_at=99)
     latest = await finished(store, FAILED, Failure("Timeout", "latest"), status_at=30)
-    await finished(store, FAILED, Failure("Timeout", "earlier"), status_at=20)
+    earlier = await finished(store, FAILED, Failure("Timeout", "earlier"), status_at=20)
     assert await store.upkeep.failure_groups() == [
         FailureGroup("writer", "draft", "Timeout", 2, 30, latest.id, "latest"),
         FailureGroup("writer", "draft", "KeyError", 1, 99, lone.id, "lone"),
     ]
+    assert await store.upkeep.failed("writer", "draft", "Timeout") == [latest.id, earlier.id]
+    assert await store.upkeep.failed("editor", "draft", "Timeout") == []
 
     await store.upkeep.dismiss_failure(lone.id)
     assert await store.upkeep.failure(lone.id) is None

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from a2ad.core.lifecycle import PARKED, TERMINAL
 
 from ..contract import Failure, FailureGroup
-from .rows import to_text
+from .rows import to_bytes, to_text
 from .session import Session
 
 _EXPIRE_RECEIPTS = """
@@ -40,8 +40,7 @@ _AT_REST = """
 """
 _FINISHED = _AT_REST.format(
     also="""AND NOT EXISTS (
-        SELECT FROM a2ad.webhooks
-        WHERE task_id = t.id AND delivered < t.seq AND error IS NULL OFFSET 0
+        SELECT FROM a2ad.webhooks WHERE task_id = t.id AND delivered < t.seq OFFSET 0
     )""",
     lock="FOR UPDATE SKIP LOCKED",
 )
@@ -115,6 +114,19 @@ class PostgresUpkeep:
             FailureGroup(agent, skill, to_text(cause), tasks, at, task_id, to_text(detail))
             for agent, skill, cause, tasks, at, task_id, detail in rows
         ]
+
+    async def failed(self, agent: str, skill: str, cause: str) -> list[str]:
+        rows = await self._session.reads.fetch(
+            """
+            SELECT task_id FROM a2ad.failures WHERE cause = $3
+                AND (SELECT agent = $1 AND skill = $2 FROM a2ad.tasks WHERE id = task_id)
+            ORDER BY task_id
+            """,
+            agent,
+            skill,
+            to_bytes(cause),
+        )
+        return [task_id for (task_id,) in rows]
 
     async def failure(self, task_id: str) -> Failure | None:
         rows = await self._session.reads.fetch(

@@ -110,9 +110,10 @@ BEGIN
         WHERE task_id <> ALL (skipped)
         ON CONFLICT (task_id, key_hash) DO UPDATE SET value = excluded.value;
     END IF;
+    -- A failed task keeps what is needed to run it again.
     DELETE FROM a2ad.records WHERE task_id = ANY (ARRAY(
         SELECT id FROM unnest(writes) WHERE state IN (3, 4, 5, 7) AND id <> ALL (skipped)
-    ));
+    )) AND NOT (key = 'metadata' AND (SELECT state = 4 FROM a2ad.tasks WHERE id = task_id));
 
     IF cardinality(new_failures) > 0 THEN
         INSERT INTO a2ad.failures SELECT * FROM unnest(new_failures) WHERE task_id <> ALL (skipped)
