@@ -68,7 +68,8 @@ def _data(source: str) -> pb.Part:
     if source == STDIN:
         where, text = "standard input", sys.stdin.buffer.read()
     elif source.startswith("@") or source.lower().endswith(".json"):
-        where, text = quoted(source), _read(source.removeprefix("@"))
+        name = source.removeprefix("@")
+        where, text = quoted(name), _read(name)
     else:
         where, text = f"--data {quoted(source, 40)} (for a file, write @name)", os.fsencode(source)
     try:

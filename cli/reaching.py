@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import shlex
+import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -174,6 +175,7 @@ def calls_an_agent(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         # gRPC would log each failed handshake beside the one line that says what went wrong.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
         try:
             command(Reach(**{name: values.pop(name) for name in shared}), **values)
         except A2AError as error:
@@ -181,7 +183,7 @@ def calls_an_agent(command: Callable[..., None]) -> Callable[..., None]:
             typer.echo(f"a2ad: {safe_line(error.message[:2000])}{hint}", err=True)
             raise typer.Exit(Exit.ERROR) from None
         except UnicodeEncodeError as error:
-            raise SetupError(f"cannot write {error.object[:40]!a} as {error.encoding}") from None
+            raise SetupError(f"{error.object[:40]!a} is not valid UTF-8") from None
         except KeyboardInterrupt:
             raise typer.Exit(Exit.INTERRUPTED) from None
 

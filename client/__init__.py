@@ -16,6 +16,7 @@ from .events import Chunk, Event, Status
 from .stream import TaskStream
 from .task import Artifact, State, Task
 from .tokens import ClientCredentials, TokenSource
+from .webhooks import Notification, WebhookVerifier, parse_notification
 
 __all__ = [
     "Artifact",
@@ -27,6 +28,7 @@ __all__ = [
     "Event",
     "InvalidCard",
     "InvalidResult",
+    "Notification",
     "State",
     "Status",
     "Task",
@@ -38,6 +40,8 @@ __all__ = [
     "UnsafeCredentials",
     "WaitTimeout",
     "Webhook",
+    "WebhookVerifier",
     "connect",
     "connect_blocking",
+    "parse_notification",
 ]

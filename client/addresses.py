@@ -39,13 +39,15 @@ _OTHER_SCHEME = re.compile(r"\w+:/(?!/)")
 
 
 def is_loopback(url: URL) -> bool:
+    """Whether the address is this machine's, as a connection to 0.0.0.0 is too."""
     host = (url.host or "").removesuffix(".")
     try:
         # inet_aton reads the short forms that resolvers do, such as 127.1.
         address = ip_address(host if ":" in host else socket.inet_aton(host))
     except (ValueError, OSError):
         return host == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
 
 
 def is_private(url: URL) -> bool:

@@ -1,6 +1,7 @@
 """The client for code with no `await`: the same calls, run on an event loop in the background."""
 
 import asyncio
+import atexit
 import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -30,18 +31,29 @@ def _loop_of(process_id: int) -> asyncio.AbstractEventLoop:
 def run(work: Awaitable[T]) -> T:
     """Wait for `work`. Ctrl-C cancels it."""
 
+    ended = threading.Event()
+
     async def wait() -> T:
-        return await work
+        try:
+            return await work
+        finally:
+            ended.set()
 
     future = asyncio.run_coroutine_threadsafe(wait(), _loop_of(os.getpid()))
     try:
         return future.result()
     finally:
-        future.cancel()
+        # A stream cannot be closed until the read that was cut off has unwound.
+        if future.cancel():
+            ended.wait(1)
 
 
 def _iterate(source: AsyncGenerator[T, None]) -> Iterator[T]:
-    while (item := run(anext(source, None))) is not None:
+    async def step() -> T | None:
+        # A generator belongs to the loop of the thread that first calls `anext` on it.
+        return await anext(source, None)
+
+    while (item := run(step())) is not None:
         yield item
 
 
@@ -119,7 +131,10 @@ class BlockingClient:
     delete_webhook = _waiting(Client.delete_webhook)
     extended_card = _waiting(Client.extended_card)
     call = _waiting(Client.call)
-    close = _waiting(Client.close)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        run(self._client.close())
 
     def __enter__(self) -> Self:
         return self
@@ -131,8 +146,10 @@ class BlockingClient:
 def _connecting(opener: Callable[P, Awaitable[Client]]) -> Callable[P, BlockingClient]:
     @wraps(opener, assigned=())
     def connect_blocking(*args: P.args, **kwargs: P.kwargs) -> BlockingClient:
-        """`connect` for scripts and notebooks. Use it in `with`, or call `close`."""
-        return BlockingClient(run(opener(*args, **kwargs)))
+        """`connect` for scripts and notebooks. A client left open is closed at exit."""
+        client = BlockingClient(run(opener(*args, **kwargs)))
+        atexit.register(client.close)
+        return client
 
     return connect_blocking
 

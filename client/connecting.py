@@ -1,7 +1,7 @@
 """From an address to a Client."""
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from yarl import URL
@@ -21,6 +21,9 @@ from .promises import Promises
 from .tls import FilePath, Tls
 from .tokens import TokenSource
 from .transports.contract import Endpoint
+
+# A firewall that passes only HTTP drops packets to the gRPC port without a word.
+_SECONDS_BEFORE_NEXT_INTERFACE = 3
 
 
 @dataclass(repr=False)
@@ -94,7 +97,10 @@ class Connection:
                 problems.append(problem)
         if not endpoints:
             raise problems[0]
+        brief = min(self.connect_timeout, _SECONDS_BEFORE_NEXT_INTERFACE)
+        endpoints[:-1] = [replace(endpoint, connect_timeout=brief) for endpoint in endpoints[:-1]]
         link = Link(endpoints, self.credentials, self.retry_for)
+        link.was_reached = any(addresses.is_same_server(card_url, e.url) for e in endpoints)
         try:
             await link.open()
         except BaseException:

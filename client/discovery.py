@@ -69,12 +69,12 @@ async def _follow(url: URL, credentials: Credentials, tls: Tls) -> Found:
             raise web.failure(error, url) from None
         if isinstance(outcome, Found):
             return outcome
-        _check_redirect(url, outcome, credentials)
+        check_redirect(url, outcome, credentials)
         url = outcome
     raise _Absent("redirects in circles")
 
 
-def _check_redirect(source: URL, target: URL, credentials: Credentials) -> None:
+def check_redirect(source: URL, target: URL, credentials: Credentials) -> None:
     if addresses.is_same_server(source, target):
         return
     hop = f"{addresses.shown(source)} redirects to {addresses.shown(target)}"
@@ -109,6 +109,8 @@ async def _fetch(url: URL, credentials: Credentials, tls: Tls) -> Found | URL:
         elif response.status == 200:
             body = await web.read_body(response, _MAX_CARD_BYTES)
         else:
+            if response.status == 401:
+                credentials.discard(headers)
             raise _refusal(url, response, await response.content.read(4096))
     found = _read(body, url)
     _cache.put(key, body, response.headers)

@@ -22,6 +22,8 @@ class Call:
     repeatable: bool = True
     """Whether it does no harm to send this again after it arrived."""
     holds_secret: bool = False
+    may_have_arrived: bool = False
+    """Whether this call, or the message that it follows up, may have reached the agent."""
     transport: Transport | None = None
     """Which one carried the latest try."""
     sent_headers: dict[str, str] = field(default_factory=dict)
@@ -46,7 +48,8 @@ class Link:
         retry = Retry(0)
         while True:
             try:
-                return await self._transport.reach()
+                self.was_reached |= await self._transport.reach()
+                return
             except Unreachable as error:
                 if not self._move_on(error, self._transport, retry):
                     raise Unreachable("; ".join(retry.unreachable)) from None
@@ -81,7 +84,8 @@ class Link:
         if isinstance(error, Unreachable):
             if self._move_on(error, call.transport, retry):
                 return
-            error = Unreachable("; ".join(retry.unreachable))
+            kind = Unavailable if call.may_have_arrived else Unreachable
+            error = kind("; ".join(retry.unreachable))
             # An agent that never answered is more likely mistyped than restarting.
             may_wait = self.was_reached
         elif isinstance(error, TokenUnavailable):
@@ -95,7 +99,7 @@ class Link:
             self.was_reached = True
             may_wait = isinstance(error, ResourceExhausted)
             if isinstance(error, Unavailable):
-                may_wait = call.repeatable
+                may_wait, call.may_have_arrived = call.repeatable, True
                 if not may_wait:
                     raise Unavailable(
                         f"{error}; the message may have arrived, so it was not sent again",

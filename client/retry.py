@@ -16,9 +16,6 @@ class Backoff:
         self._longest = longest
         self._delay = _FIRST_DELAY
 
-    def reset(self) -> None:
-        self._delay = _FIRST_DELAY
-
     def next_delay(self) -> float:
         delay, self._delay = self._delay, min(self._delay * 2, self._longest)
         return delay * random.uniform(0.5, 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,7 +26,7 @@ _GET, _SUBSCRIBE = METHODS["GetTask"], METHODS["SubscribeToTask"]
 _PASSING = (Unavailable, errors.ResourceExhausted, errors.Unauthenticated)
 # How agents say that they will not stream this task, most often because it has ended.
 _NO_STREAM = (errors.UnsupportedOperation, errors.TaskNotFound, errors.MethodNotFound)
-_LONGEST_POLL = 2
+_LONGEST_POLL = 1
 
 
 @dataclass(slots=True)
@@ -49,7 +50,8 @@ class TaskStream:
         self._assembly = Assembly(plan.known)
         self._send = plan.send
         self._progress = Progress()
-        self._must_look = False
+        self._retry: Retry | None = None
+        self._must_look = self._finished = False
         self._events = self._follow()
 
     @property
@@ -74,8 +76,8 @@ class TaskStream:
                 raise WaitTimeout(problem, self.task) from None
         async for _ in self._events:
             pass
-        if not self._assembly.at_rest:
-            raise RuntimeError("the stream was closed before its task came to rest")
+        if not self._finished:
+            raise RuntimeError("the stream was closed early; go on with client.wait(stream.task)")
         return checked(self.task, self._promises)
 
     async def aclose(self) -> None:
@@ -89,53 +91,52 @@ class TaskStream:
         await self.aclose()
 
     async def _follow(self) -> AsyncGenerator[Event, None]:
-        assembly, link, plan = self._assembly, self._link, self._plan
-        take, existed = assembly.take, bool(assembly.task.id)
-        retry: Retry | None = None
-        pauses = Backoff(_LONGEST_POLL)
+        assembly, pauses = self._assembly, Backoff(_LONGEST_POLL)
         try:
             while self._must_look or not assembly.at_rest:
                 if self._must_look or not self._streams():
-                    news = await self._ask()
-                    for event in news:
-                        pauses.reset()
+                    for event in await self._ask():
                         yield event
                     if not assembly.at_rest:
                         await asyncio.sleep(pauses.next_delay())
                     continue
-                sending, fresh = self._send is not None, False
                 call = self._send or self._subscription()
                 try:
-                    transport = await link.prepare(call)
-                    source = transport.stream(
-                        call.method, call.request, call.sent_headers, self._progress
-                    )
-                    try:
-                        response = None
-                        async for response in source:
-                            self._send = None
-                            for event in take(response):
-                                fresh = True
-                                yield event
-                            if assembly.at_rest and not (sending and existed and self._in_doubt()):
-                                break
-                        else:
-                            for event in self._ended_early(response):
-                                yield event
-                    finally:
-                        await source.aclose()
-                    link.was_reached, retry = True, None
-                    self._must_look |= self._may_have_gaps(sending, existed)
+                    async with aclosing(self._read_stream(call)) as events:
+                        async for event in events:
+                            self._retry = None
+                            yield event
                 except A2AError as error:
-                    if fresh or not retry or sending != (self._send is not None):
-                        retry = Retry(plan.retry_send_for if self._send else link.retry_for)
-                    for event in await self._recover(error, call, retry):
+                    for event in await self._recover(error, call):
                         yield event
         except A2AError as error:
             if assembly.task.id:
                 error.metadata["taskId"] = assembly.task.id
             raise
+        self._finished = True
         yield Status(assembly.task.status)
+
+    async def _read_stream(self, call: Call) -> AsyncGenerator[Event, None]:
+        """One connection's worth of events."""
+        assembly, sending = self._assembly, call is self._send
+        answering = sending and bool(assembly.task.id)
+        transport = await self._link.prepare(call)
+        source = transport.stream(call.method, call.request, call.sent_headers, self._progress)
+        response = None
+        async with aclosing(source):
+            async for response in source:
+                if self._send:
+                    self._send = self._retry = None
+                for event in assembly.take(response):
+                    yield event
+                # Some servers hold the stream open at a question, so its end is not awaited.
+                if assembly.at_rest and not (answering and self._may_be_stale()):
+                    break
+            else:
+                for event in self._ended_early(response):
+                    yield event
+        self._link.was_reached, self._retry = True, None
+        self._must_look |= self._may_have_gaps(sending, answering)
 
     def _streams(self) -> bool:
         # A 0.3 subscription has no snapshot, so it misses chunks, and it makes the official
@@ -148,14 +149,15 @@ class TaskStream:
         if cursor and cursor.isascii() and cursor.isdecimal() and self._has_cursors():
             headers = {**headers, LAST_EVENT_ID: cursor}
         self._progress.opened = False
-        return Call(_SUBSCRIBE, pb.SubscribeToTaskRequest(id=self._assembly.task.id), headers)
+        request = pb.SubscribeToTaskRequest(id=self._assembly.task.id)
+        return Call(_SUBSCRIBE, request, headers, may_have_arrived=True)
 
     def _has_cursors(self) -> bool:
         # With no card to ask, the binding is gRPC, where only a2ad numbers its events.
         promises = self._promises
         return promises.resumes or not promises.card.name
 
-    def _in_doubt(self) -> bool:
+    def _may_be_stale(self) -> bool:
         """An answer's stream may begin with the task as it stood before, still asking."""
         return self._assembly.from_snapshot and self._assembly.task.status.state in lifecycle.PARKED
 
@@ -171,15 +173,17 @@ class TaskStream:
         self._must_look = True
         return ()
 
-    def _may_have_gaps(self, sending: bool, existed: bool) -> bool:
+    def _may_have_gaps(self, sending: bool, answering: bool) -> bool:
         """Other servers can lose or repeat an event just after a subscription's snapshot."""
         if self._assembly.from_snapshot:
             return False
         if sending:
-            return existed and not self._assembly.has_snapshot
+            return answering and not self._assembly.has_snapshot
         return not self._promises.resumes
 
-    async def _recover(self, error: A2AError, call: Call, retry: Retry) -> Sequence[Event]:
+    async def _recover(self, error: A2AError, call: Call) -> Sequence[Event]:
+        seconds = self._plan.retry_send_for if self._send else self._link.retry_for
+        retry = self._retry = self._retry or Retry(seconds)
         if self._send:
             if not await self._answer_arrived(error, call):
                 await self._link.recover(error, call, retry)
@@ -235,7 +239,9 @@ class TaskStream:
 
     async def _get(self) -> pb.Task:
         request = pb.GetTaskRequest(id=self._assembly.task.id)
-        task: pb.Task = await self._link.call(Call(_GET, request, self._plan.headers))
+        task: pb.Task = await self._link.call(
+            Call(_GET, request, self._plan.headers, may_have_arrived=True)
+        )
         return task
 
 

@@ -50,8 +50,9 @@ class Transport(ABC):
         copy.MergeFrom(request)
         return copy
 
-    async def reach(self) -> None:  # noqa: B027
-        """Connect ahead of the first call, if the binding can."""
+    async def reach(self) -> bool:
+        """Connect ahead of the first call. False if the binding has no way to."""
+        return False
 
     @abstractmethod
     async def call(self, method: Method, request: Any, headers: dict[str, str]) -> Any: ...

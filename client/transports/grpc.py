@@ -11,7 +11,7 @@ from google.rpc import status_pb2
 from grpc.aio import AioRpcError
 
 from a2ad.core import codec
-from a2ad.core.errors import A2AError, InvalidAgentResponse, RequestTooLarge, Unavailable
+from a2ad.core.errors import A2AError, InvalidAgentResponse, Unavailable
 from a2ad.core.extensions import FIRST_EVENT_ID
 from a2ad.core.methods import METHODS, Method
 from a2ad.generated import a2a_pb2 as pb
@@ -23,7 +23,8 @@ from .contract import MAX_REPLY_BYTES, Endpoint, Progress, Transport
 _Code = grpc.StatusCode
 _READY = grpc.ChannelConnectivity.READY
 _BROKEN = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.DEADLINE_EXCEEDED)
-# gRPC reports some cut connections as INTERNAL or UNKNOWN.
+# gRPC reports some cut connections under these codes, which only the text tells apart.
+_VAGUE = (_Code.INTERNAL, _Code.UNKNOWN, _Code.RESOURCE_EXHAUSTED)
 _CUT = re.compile("RST_STREAM|Stream removed|Socket closed|GOAWAY|Connection reset")
 _PROBE = "/grpc.health.v1.Health/Check"
 
@@ -44,15 +45,19 @@ class GrpcTransport(Transport):
             for method in METHODS.values()
         }
 
-    async def reach(self) -> None:
+    async def reach(self) -> bool:
         """A failed call does not tell whether it was sent, so a harmless one goes first."""
         try:
             await self._channel.unary_unary(_PROBE)(b"", timeout=self.endpoint.connect_timeout)
         except AioRpcError as error:
-            if error.code() in _BROKEN:
+            is_busy = (
+                error.code() is _Code.DEADLINE_EXCEEDED and self._channel.get_state() is _READY
+            )
+            if error.code() in _BROKEN and not is_busy:
                 raise Unreachable(
                     f"cannot reach {self._address} by gRPC: {_cause(error)}"
                 ) from None
+        return True
 
     def _start(self, method: Method, request: Any, headers: dict[str, str]) -> Any:
         metadata = tuple((self.endpoint.headers | headers).items()) if headers else self._metadata
@@ -95,10 +100,8 @@ class GrpcTransport(Transport):
             with contextlib.suppress(DecodeError):
                 return codec.error_from_status(status_pb2.Status.FromString(rich))
         code, text = error.code(), error.details() or ""
-        if code in _BROKEN or (code in (_Code.INTERNAL, _Code.UNKNOWN) and _CUT.search(text)):
+        if code in _BROKEN or (code in _VAGUE and _CUT.search(text)):
             return Unavailable(f"the connection to {self._address} broke: {_cause(error)}")
-        if code is _Code.RESOURCE_EXHAUSTED and "larger than max" in text:
-            return RequestTooLarge(text)
         return codec.error_from_status(status_pb2.Status(code=code.value[0], message=text))
 
     async def close(self) -> None:

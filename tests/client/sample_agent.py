@@ -1,6 +1,7 @@
 """The agent that the client's tests call. tests/interop/servers has it on the official SDKs."""
 
 import asyncio
+from pathlib import Path
 
 from a2ad import Agent, Failed, Run
 
@@ -21,6 +22,16 @@ async def count(run: Run) -> None:
         for n in range(int(run.text)):
             await out.write(f"{n} ")
             await asyncio.sleep(run.data["pause"] if run.data else 0.002)
+
+
+@agent.skill(durable=True)
+async def stall(run: Run) -> None:
+    """Count to 5,000, but get stuck halfway unless the file named exists."""
+    second_life = Path(run.text).exists()
+    async with run.artifact("numbers") as out:
+        for n in range(5000):
+            await out.write(f"{n} ")
+            await asyncio.sleep(0 if second_life or n < 2500 else 1000)
 
 
 @agent.skill(durable=True)

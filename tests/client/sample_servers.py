@@ -11,7 +11,7 @@ SAMPLE_AGENT = Path(__file__).with_name("sample_agent.py")
 
 def a2ad_command(agent=SAMPLE_AGENT):
     ports = ["--port=0", "--grpc-port=0"]
-    return [sys.executable, "-m", "a2ad", "serve", agent, *ports]
+    return [sys.executable, "-m", "a2ad", "serve", agent, *ports, "--push-allow=127.0.0.1"]
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,6 +7,7 @@ from a2ad import connect_blocking, testing
 from a2ad.client import BlockingClient, Client, State, TaskFailed
 from tests.client.sample_agent import agent
 from tests.client.test_calls import counted, shown
+from tests.support.processes import run_command
 
 
 def test_it_has_every_call_of_the_async_client():
@@ -44,3 +46,24 @@ def test_and_for_a_test_that_is_not_async():
     with testing.serve_blocking(agent, settings={"dedupe": False}, binding="jsonrpc") as client:
         assert not client.dedupes("echo")
         assert client.cancel(client.send("Hi", skill="hang", wait=False)).state is State.CANCELED
+
+
+INTERRUPTED_SCRIPT = """
+import os, signal, sys, threading
+from a2ad import connect_blocking
+
+client = connect_blocking(sys.argv[1], binding=sys.argv[2])
+try:
+    with client.stream("Hi", skill="hang") as stream:
+        for event in stream:
+            if event.state == "WORKING":
+                threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+except KeyboardInterrupt:
+    print(client.cancel(stream.task).state)
+"""
+
+
+@pytest.mark.parametrize("binding", ["grpc", "jsonrpc"])
+async def test_a_script_survives_ctrl_c_and_need_not_close(url, binding):
+    outcome = await run_command(sys.executable, "-c", INTERRUPTED_SCRIPT, url, binding)
+    assert outcome == (0, "CANCELED\n", "")

@@ -14,16 +14,17 @@ from tests.client.test_calls import counted, shown
 from tests.support.proxy import ProxiedAgent
 
 
-async def test_5000_chunks_survive_random_cuts_and_a_killed_server(spawn, binding):
+async def test_5000_chunks_survive_random_cuts_and_a_killed_server(spawn, binding, tmp_path):
     server, dice = await spawn(SAMPLE_AGENT), random.Random(5)
     async with (
         ProxiedAgent(server.url, allowance=lambda: dice.randint(1, 60_000)) as proxied,
         connect(proxied.url, binding=binding) as client,
     ):
-        stream, events = client.stream("5000", {"pause": 0.0002}, skill="count"), []
+        stream, events = client.stream(str(tmp_path / "restarted"), skill="stall"), []
         async for event in stream:
             events.append(event)
-            if len(events) == 300:
+            if "2400 " in event.text and not (tmp_path / "restarted").exists():
+                (tmp_path / "restarted").touch()
                 await server.restart(signal.SIGKILL)
     assert proxied.cuts > 10
     assert shown(events) == (await stream.result()).text == counted(5000)
@@ -67,15 +68,15 @@ async def test_a_send_whose_reply_is_lost_runs_once(serve, binding):
     assert runs == ["Hi"]
 
 
-@pytest.mark.parametrize("keepalive", [0.05, 60], ids=["kept alive", "cut when idle"])
-async def test_a_silent_skill_outlasts_a_proxys_idle_limit(serve, keepalive):
+@pytest.mark.parametrize(("binding", "keepalive"), [("rest", 0.05), ("jsonrpc", 60), ("grpc", 60)])
+async def test_a_silent_skill_outlasts_a_proxys_idle_limit(serve, binding, keepalive):
     server = await serve(agent, sse_keepalive=keepalive)
     async with (
         ProxiedAgent(server.url, idle=0.3) as proxied,
         # The task is silent for longer than any one run of failures may last.
-        connect(proxied.url, binding="jsonrpc", retry_for=0.2) as client,
+        connect(proxied.url, binding=binding, retry_for=0.5) as client,
     ):
-        task = await client.send("1", {"pause": 1.2}, skill="count")
+        task = await client.send("1", {"pause": 1.5}, skill="count")
         assert task.state is State.COMPLETED
         assert proxied.cuts or keepalive < 1
 
