@@ -55,6 +55,8 @@ def markdown(run):
             if items := [item for case in cases if case["suite"] == suite for item in case[key]]:
                 blocks.append(render(items))
     verdicts = [f["met"] for case in cases for f in case["findings"] if f["met"] is not None]
-    blocks.append(f"{sum(verdicts)} of {len(verdicts)} targets met.")
+    if verdicts:
+        caveat = "" if run["setup"]["scale"] == 1 else ", but they are set for a scale of 1"
+        blocks.append(f"{sum(verdicts)} of {len(verdicts)} targets met{caveat}.")
     blocks += [f"**{case['name']} failed:** {case['error']}" for case in cases if case["error"]]
     return "\n\n".join(blocks)

@@ -1,6 +1,7 @@
 """The cases. Importing a module registers those in it."""
 
 from . import (  # noqa: F401
+    auth,
     clients,
     crowds,
     hosting,

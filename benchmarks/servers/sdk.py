@@ -24,7 +24,7 @@ async def open_store(location, in_cluster):
         url = location.replace("postgresql:", "postgresql+asyncpg:")
         engine = create_async_engine(url, pool_size=32, max_overflow=0)
     else:
-        engine = create_async_engine(f"sqlite+aiosqlite:///{location}", pool_size=1, max_overflow=0)
+        engine = create_async_engine(f"sqlite+aiosqlite:///{location}", pool_size=5, max_overflow=0)
 
         @event.listens_for(engine.sync_engine, "connect")
         def use_wal(connection, _):
