@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 from .skill import Skill, SkillOptions
 
 if TYPE_CHECKING:
+    from a2ad.client.connecting import Connection
+
     from .run import Run
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +33,8 @@ class Agent:
 
     `tenant` names the agent in URLs and in the store, and defaults to `name` in lower case with
     hyphens. Set it before renaming an agent, or its stored tasks are no longer its own.
-    `provider` is an organisation and its URL.
+    `provider` is an organisation and its URL. A task that has come through `max_hops`
+    delegations may not delegate again.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Agent:
         documentation_url: str | None = None,
         icon_url: str | None = None,
         extensions: Sequence[Extension] = (),
+        max_hops: int = 8,
     ) -> None:
         if not name.strip():
             raise ValueError("an agent needs a name")
@@ -60,6 +64,38 @@ class Agent:
         self.extensions = tuple(extensions)
         self.skills: dict[str, Skill] = {}
         self.route: Router | None = None
+        self.max_hops = max_hops
+        self.peers: dict[str, Connection] = {}
+
+    @staticmethod
+    def from_executor(
+        executor: Any,
+        card: Any,
+        *,
+        tenant: str | None = None,
+        timeout: float | None = None,
+        share_contexts: bool = False,
+    ) -> "Agent":
+        """Host an `AgentExecutor` of a2a-sdk 1.x or 0.3, with its `AgentCard`.
+
+        `card` may also be the card's JSON, or a coroutine that builds it. With `share_contexts`,
+        callers who send the same context id share the executor's memory of it.
+        """
+        from .adapters.executor import agent_for
+
+        return agent_for(
+            executor, card, tenant=tenant, timeout=timeout, share_contexts=share_contexts
+        )
+
+    def peer(self, url: str, **options: Any) -> str:
+        """Say how `run.delegate` reaches `url`, with the options of `connect`. Returns `url`.
+
+        Credentials belong here, where any replica finds them to cancel a child, and not in a task.
+        """
+        from a2ad.client import connect
+
+        self.peers[peer_key(url)] = connect(url, **options)
+        return url
 
     @overload
     def skill(self, function: F, /, **options: Unpack[SkillOptions]) -> F: ...
@@ -89,3 +125,7 @@ class Agent:
             raise ValueError(f"{self.name} already has a router")
         self.route = function
         return function
+
+
+def peer_key(url: str) -> str:
+    return url.strip().rstrip("/")

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from google.protobuf.struct_pb2 import Struct
 
@@ -13,12 +13,14 @@ from a2ad.generated import a2a_pb2 as pb
 
 from .call import Caller
 from .engine.artifacts import ArtifactWriter
-from .engine.journal import Journal
 from .engine.origin import Origin
 from .engine.reading import TaskReader
 from .engine.steps import current_step_key, run_step
 
 if TYPE_CHECKING:
+    from a2ad.client import Task
+
+    from .delegation.delegation import DelegateOptions
     from .engine.turn import Turn
 
 P = ParamSpec("P")
@@ -107,9 +109,8 @@ class Run(Content):
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call `function` and record what comes of it. A replay gets the record instead."""
-        journal = self._durable_journal("run.step")
-        threads = self._task_turn("run.step").threads
-        return await run_step(journal, threads, name, function, args, kwargs)
+        turn = self._durable_turn("run.step")
+        return await run_step(turn.journal, turn.threads, name, function, args, kwargs)
 
     @property
     def step_key(self) -> str:
@@ -119,9 +120,17 @@ class Run(Content):
     async def ask(self, question: Any, *, auth: bool = False) -> Content:
         """Park the task until the caller answers. With `auth`, the answer is kept secret."""
         state = AUTH_REQUIRED if auth else INPUT_REQUIRED
-        return Content(
-            (await self._durable_journal("run.ask").ask(to_parts(question), state)).parts
-        )
+        turn = self._durable_turn("run.ask")
+        return Content((await turn.ask(to_parts(question), state)).parts)
+
+    async def delegate(
+        self, url: str, /, *content: Any, **options: "Unpack[DelegateOptions]"
+    ) -> "Task":
+        """Hand work to another agent and return its completed task. Raises TaskFailed.
+
+        Its questions go to this task's caller, and it is cancelled if this task ends first.
+        """
+        return await self._durable_turn("run.delegate").family.delegate(url, content, **options)
 
     async def earlier_tasks(self, limit: int = 20) -> list[pb.Task]:
         """The caller's latest other tasks in this context, oldest first."""
@@ -140,8 +149,13 @@ class Run(Content):
             raise RuntimeError(f"{feature} needs a task: routers and task=False skills have none")
         return self._turn
 
-    def _durable_journal(self, feature: str) -> Journal:
+    def _durable_turn(self, feature: str) -> "Turn":
         turn = self._task_turn(feature)
         if not turn.skill.durable:
             raise RuntimeError(f"{feature} needs @agent.skill(durable=True)")
-        return turn.journal
+        return turn
+
+
+def turn_of(run: Run) -> "Turn":
+    """The engine's side of a run, for a2ad's own use."""
+    return run._task_turn("This")

@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -14,6 +14,8 @@ from a2ad.core import values
 from a2ad.core.errors import invalid
 from a2ad.core.parts import JSON, TEXT, File, to_parts
 from a2ad.generated import a2a_pb2 as pb
+
+from .call import Caller
 
 
 class SkillOptions(TypedDict, total=False):
@@ -31,7 +33,7 @@ class SkillOptions(TypedDict, total=False):
     default: bool
     """Takes the messages that fit several skills."""
     durable: bool
-    """May be replayed from the top: it resumes after a crash, and has `run.step` and `run.ask`."""
+    """May be replayed from the top: it resumes after a crash, and can step, ask and delegate."""
     task: bool
     """False replies with a direct message and stores nothing."""
     timeout: float
@@ -64,6 +66,10 @@ class Skill:
     output_type: TypeAdapter[Any] | None = None
     input_schema: dict[str, Any] | None = None
     output_schema: dict[str, Any] | None = None
+    enforces_modes: bool = True
+    """False if the modes are only for the card, and the function judges its input itself."""
+    on_idle_cancel: Callable[[pb.Task, Caller], Coroutine[Any, Any, None]] | None = None
+    """Told when a task is cancelled between two turns."""
 
     @classmethod
     def from_function(
@@ -108,11 +114,7 @@ class Skill:
                     return (self.input_model.model_validate_json(data),)
                 except ValidationError as error:
                     first = error.errors(include_url=False)[0]
-                    path = "".join(
-                        f"[{step}]" if isinstance(step, int) else f".{step[:40]}"
-                        for step in first["loc"]
-                    )
-                    field = f"message.parts[{index}].data{path}"
+                    field = f"message.parts[{index}].data{json_path(first['loc'])}"
                     raise invalid(field, f"is not valid: {first['msg']}") from None
         fields = ", ".join(self.input_model.model_fields)
         raise invalid("message.parts", f"needs a data part for skill {self.id!r}, with: {fields}")
@@ -127,6 +129,10 @@ class Skill:
                 checked, mode="json", by_alias=True, warnings="error"
             )
         return [] if value is None else to_parts(value)
+
+
+def json_path(steps: Iterable[int | str]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in steps)
 
 
 def is_async(function: Callable[..., Any]) -> bool:

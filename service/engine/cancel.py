@@ -1,18 +1,24 @@
 """Ending a task from outside, wherever it runs."""
 
+import asyncio
 from collections.abc import Sequence
 
 from a2ad.core.errors import TaskNotCancelable
-from a2ad.core.lifecycle import ACTIVE, CANCELED, PARKED, TERMINAL, state_name
+from a2ad.core.lifecycle import ACTIVE, CANCELED, PARKED, TERMINAL, WORKING, state_name
 from a2ad.core.parts import to_parts
 from a2ad.generated import a2a_pb2 as pb
 
+from ..call import Caller
 from ..store.contract import Outcome, Store, TaskRow
 from .committer import Committer
 from .events import restore
 from .live import LiveTask
+from .origin import Origin
 from .reading import copy_of
 from .scheduler import Scheduler
+
+# How long a cancel's reply waits for the task's children to be cancelled too.
+_SECONDS_FOR_CHILDREN = 1
 
 
 class Canceller:
@@ -51,10 +57,23 @@ class Canceller:
                 await self._end(live, to_parts(reason))
 
     async def _end(self, live: LiveTask, parts: Sequence[pb.Part] = ()) -> bool:
+        recall, row = self._scheduler.recall, live.row
+        skill = recall.agents[row.agent].skills.get(row.skill)
+        may_have_children = skill is None or skill.durable
+        children = await recall.recorded(row.id) if may_have_children else []
+        if live.closed:
+            return False
+        between_turns = live.state != WORKING and len(live.task.history) > 1
+        before = copy_of(live.task) if between_turns and skill and skill.on_idle_cancel else None
         live.set_status(CANCELED, parts)
         if await live.flushed(patient=False) is not Outcome.WRITTEN:
             return False
         # A turn that began while this cancel was on its way has been fenced out by it.
         if late := self._scheduler.running(live.row.id):
             late.lose()
+        if before and skill and skill.on_idle_cancel:
+            caller = Caller(row.caller, frozenset(Origin.load(row.origin).scopes))
+            recall.spawn(skill.on_idle_cancel(before, caller))
+        if cancelling := recall.cancel(row, children):
+            await asyncio.wait(cancelling, timeout=_SECONDS_FOR_CHILDREN)
         return True

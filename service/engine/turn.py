@@ -20,6 +20,9 @@ from a2ad.core.parts import Content, to_parts
 from a2ad.generated import a2a_pb2 as pb
 
 from ..call import Caller
+from ..delegation.child import children_in
+from ..delegation.family import Family
+from ..delegation.recall import Recall
 from ..outcomes import TurnEnd
 from ..run import Run
 from ..skill import Skill
@@ -46,6 +49,7 @@ class Host:
     size_limit: int
     on_start: Callable[["Turn"], None]
     on_done: Callable[["Turn"], None]
+    recall: Recall
 
 
 class FirstInput(NamedTuple):
@@ -76,9 +80,6 @@ class Turn:
         self._main = asyncio.current_task()
         self._host.on_start(self)
         current_task.set(live.row.id)
-        if self.skill.timeout:
-            left = self.skill.timeout - live.worked
-            self._timer = asyncio.get_running_loop().call_later(left, self._time_out)
         origin = first.origin if first else Origin.load(live.row.origin)
         with tracing.skill_span(live.row, origin.trace):
             try:
@@ -101,8 +102,13 @@ class Turn:
         else:
             self._records = await patiently(lambda: self._host.store.records(row.id))
             message = _copy(self._messages[0 if skill.durable else -1])
-            metadata = Struct.FromString(self._records.get(records.METADATA, b""))
+            first_metadata = self._records.get(records.METADATA, b"")
+            metadata = Struct.FromString(self._records.get(records.ANSWER_METADATA, first_metadata))
             arguments = skill.read_arguments(self._messages[0])
+        # Only now: a task that ends before its records are read cannot cancel its children.
+        if skill.timeout:
+            left = skill.timeout - self.live.worked
+            self._timer = asyncio.get_running_loop().call_later(left, self._time_out)
         run = Run(
             message=message,
             metadata=metadata,
@@ -128,6 +134,10 @@ class Turn:
             lease_holds=self._host.store.lease_holds,
             durable=self.skill.durable,
         )
+
+    @cached_property
+    def family(self) -> Family:
+        return Family(self._host.recall, self.journal, self._records)
 
     @cached_property
     def state(self) -> dict[str, Any]:
@@ -159,6 +169,11 @@ class Turn:
     def _answer_to(self, question_id: str) -> pb.Message | None:
         answer = self._answers.get(question_id)
         return answer and _copy(answer)
+
+    async def ask(self, parts: Sequence[pb.Part], state: int) -> pb.Message:
+        if "family" in vars(self):
+            await self.family.let_cancellations_land()
+        return await self.journal.ask(parts, state)
 
     async def report(self, parts: Sequence[pb.Part]) -> None:
         if self.live.must_pause():
@@ -229,9 +244,15 @@ class Turn:
             self._main.cancel()
         if "journal" in vars(self):
             self.journal.stop(self._main)
+            if "family" in vars(self):
+                self.family.stop(self._main)
 
     def done(self) -> None:
         self._host.on_done(self)
+        if self.skill.durable:
+            met = "family" in vars(self)
+            children = self.family.children if met else children_in(self._records)
+            self._host.recall.after_turn(self.live, children.values())
 
 
 def _copy(message: pb.Message) -> pb.Message:

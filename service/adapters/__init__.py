@@ -1,0 +1,1 @@
+"""Serving agents that were written for something else."""

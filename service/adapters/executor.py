@@ -1,0 +1,176 @@
+"""Hosting an `AgentExecutor` of the official SDK, unchanged."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from a2ad.core import legacy, values
+from a2ad.core.lifecycle import AUTH_REQUIRED, INPUT_REQUIRED
+from a2ad.core.parts import TEXT
+from a2ad.generated import a2a_pb2 as pb
+
+from ..agent import Agent, Extension
+from ..call import Caller
+from ..engine.live import LiveTask
+from ..engine.reading import copy_of
+from ..engine.records import digest_of
+from ..outcomes import Failed
+from ..run import Run, turn_of
+from ..skill import Skill
+from .executor_events import Discard, TaskEvents
+from .sdks import installed as sdk
+
+log = logging.getLogger("a2ad.adapters")
+
+_PRIVATE = "private-"
+# How long `cancel` has to stop `execute` in its own way.
+_SECONDS_TO_CANCEL = 0.5
+
+
+def agent_for(
+    executor: Any,
+    card: Any,
+    *,
+    tenant: str | None,
+    timeout: float | None,
+    share_contexts: bool,
+) -> Agent:
+    if isinstance(executor, type) or not hasattr(executor, "execute"):
+        raise TypeError(f"from_executor takes an AgentExecutor instance first, not {executor!r}")
+    read = _read_card(card)
+    agent = Agent(
+        read.name,
+        read.description,
+        version=read.version or "1.0.0",
+        tenant=tenant,
+        provider=(read.provider.organization, read.provider.url)
+        if read.HasField("provider")
+        else None,
+        documentation_url=read.documentation_url or None,
+        icon_url=read.icon_url or None,
+        extensions=[
+            Extension(e.uri, e.description, e.required, values.struct_to_python(e.params))
+            for e in read.capabilities.extensions
+        ],
+    )
+    hosted = HostedExecutor(executor, share_contexts)
+    listed = read.skills or [pb.AgentSkill(id=agent.tenant, description=read.description)]
+    for skill in listed:
+        if skill.id not in agent.skills:
+            agent.add(
+                Skill(
+                    function=hosted.take_turn,
+                    id=skill.id,
+                    name=skill.name or skill.id,
+                    description=skill.description or skill.id,
+                    tags=skill.tags[:] or [skill.id],
+                    examples=skill.examples[:],
+                    input_modes=skill.input_modes[:] or read.default_input_modes[:] or [TEXT],
+                    output_modes=skill.output_modes[:] or read.default_output_modes[:] or [TEXT],
+                    default=not agent.skills,
+                    timeout=timeout,
+                    enforces_modes=False,
+                    on_idle_cancel=hosted.cancel,
+                )
+            )
+    return agent
+
+
+def _read_card(card: Any) -> pb.AgentCard:
+    if inspect.iscoroutine(card):
+        # On a thread, since an agent's file may be loaded inside a running loop.
+        with ThreadPoolExecutor(1) as thread:
+            card = thread.submit(asyncio.run, card).result()
+    if isinstance(card, Mapping):
+        return legacy.card_from_json(dict(card))
+    if not hasattr(card, "skills"):
+        raise TypeError(f"from_executor takes an AgentCard, or its JSON as a dict, not {card!r}")
+    return sdk.read_card(card)
+
+
+class HostedExecutor:
+    def __init__(self, executor: Any, share_contexts: bool) -> None:
+        self._executor = executor
+        self._share_contexts = share_contexts
+
+    async def take_turn(self, run: Run) -> None:
+        live = turn_of(run).live
+        context_id = self._context_id(run.caller, run.context_id)
+        request = pb.SendMessageRequest(message=run.message)
+        request.configuration.accepted_output_modes.extend(run.accepted_output_modes)
+        values.fill(request.metadata, run.metadata, "metadata")
+        task = _as_it_asked(live, run.message, context_id)
+        related = await run.referenced_tasks() if run.message.reference_task_ids else ()
+        context = sdk.context(
+            run.task_id,
+            context_id,
+            run.caller,
+            request=request,
+            task=task,
+            related=tuple(related),
+            extensions=tuple(run.extensions),
+        )
+        events = TaskEvents(live, task)
+        # In a task of its own: it may go on after its last event, and `cancel` is to come first.
+        work = asyncio.create_task(self._execute(context, events))
+        try:
+            await asyncio.shield(work)
+        except asyncio.CancelledError:
+            if not live.closed:
+                raise
+            await self._wind_down(work, live, run.caller, interrupted=not events.ended)
+        except sdk.caller_errors as error:
+            raise Failed(sdk.reason(error)) from error
+
+    async def _execute(self, context: Any, events: TaskEvents) -> None:
+        try:
+            await self._executor.execute(context, events)
+        except SystemExit as error:
+            # Left to escape from a task, it would stop the event loop.
+            raise RuntimeError("the executor called sys.exit") from error
+        events.finish()
+
+    async def _wind_down(
+        self, work: "asyncio.Task[None]", live: LiveTask, caller: Caller, *, interrupted: bool
+    ) -> None:
+        pending = [work]
+        if interrupted:
+            pending.append(asyncio.create_task(self.cancel(copy_of(live.task), caller)))
+            await asyncio.wait(pending[1:], timeout=_SECONDS_TO_CANCEL)
+            work.cancel()
+        error, *_ = await asyncio.gather(*pending, return_exceptions=True)
+        if isinstance(error, Exception) and not interrupted:
+            log.error("The executor of task %s failed after it ended", live.row.id, exc_info=error)
+
+    async def cancel(self, task: pb.Task, caller: Caller) -> None:
+        task.context_id = self._context_id(caller, task.context_id)
+        try:
+            context = sdk.context(task.id, task.context_id, caller, task=task)
+            await self._executor.cancel(context, Discard())
+        except Exception as error:
+            log.warning("Task %s has ended, though its executor's cancel raised %r", task.id, error)
+
+    def _context_id(self, caller: Caller, context_id: str) -> str:
+        """Frameworks keep a conversation by this id alone, so each caller gets ids of its own."""
+        if self._share_contexts or (caller.anonymous and not context_id.startswith(_PRIVATE)):
+            return context_id
+        return _PRIVATE + digest_of(pb.Message(context_id=context_id), caller.id).hex()
+
+
+def _as_it_asked(live: LiveTask, answer: pb.Message, context_id: str) -> pb.Task | None:
+    """The task that this message answers; None if it is the first."""
+    if len(live.task.history) == 1:
+        return None
+    task = copy_of(live.task)
+    task.context_id = context_id
+    # An answer to an auth request stays out of the history.
+    is_secret = task.history[-1] != answer
+    if not is_secret:
+        del task.history[-1]
+    task.status.state = AUTH_REQUIRED if is_secret else INPUT_REQUIRED
+    task.status.message.CopyFrom(task.history[-1])
+    sdk.arrange_answer(task, answer)
+    return task

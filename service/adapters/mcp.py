@@ -1,0 +1,18 @@
+"""`--mcp`. The `mcp` package is optional, and slow to import, so it loads only when asked for."""
+
+from contextlib import AbstractAsyncContextManager
+from importlib.util import find_spec
+
+from a2ad.core.errors import SetupError
+
+from ..agent import Agent
+from .settings import MCPSettings
+
+
+def mcp_agent(settings: MCPSettings) -> AbstractAsyncContextManager[Agent]:
+    """Starts or reaches the server, and keeps it up until the block is left."""
+    if not find_spec("mcp"):
+        raise SetupError("--mcp needs the mcp package: install a2ad[mcp]")
+    from .mcp_tools import agent_of
+
+    return agent_of(settings)

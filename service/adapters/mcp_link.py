@@ -1,0 +1,177 @@
+"""The connection to an MCP server, made again whenever it is lost."""
+
+import asyncio
+import logging
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import Client, StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.dispatcher import ProgressFnT
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.types import CallToolResult
+
+from a2ad.client import addresses
+from a2ad.client.credentials import bearer
+from a2ad.client.retry import Backoff
+from a2ad.core.errors import A2AError, SetupError
+
+from ..outcomes import Failed
+from .settings import MCPSettings
+
+log = logging.getLogger("a2ad.adapters")
+
+# A command such as `npx` or `uvx` may have to download the server first.
+_SECONDS_TO_START = 120
+_SECONDS_TO_COME_BACK = 30
+_LONGEST_PAUSE = 5
+
+
+class MCPLink:
+    def __init__(self, settings: MCPSettings) -> None:
+        self._target = _read_target(settings)
+        self._token = settings.mcp_token and settings.mcp_token.get_secret_value()
+        self._client: Client | None = None
+        self._up = asyncio.Event()
+        self._lost = asyncio.Event()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Client]:
+        """Yields the first connection. Raises SetupError if there is none."""
+        first: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        keeper = asyncio.create_task(self._keep_connected(first))
+        try:
+            yield await first
+        finally:
+            keeper.cancel()
+            await asyncio.gather(keeper, return_exceptions=True)
+
+    async def call(
+        self, tool: str, arguments: dict[str, Any], on_progress: ProgressFnT
+    ) -> CallToolResult:
+        for _ in range(2):
+            client = await self._connected()
+            try:
+                return await client.call_tool(tool, arguments, progress_callback=on_progress)
+            except SessionNotFoundError:
+                # The server has restarted and refused the call, so it is safe to repeat.
+                self._drop(client)
+            except ConnectionClosedError:
+                break
+        raise Failed("The tool's server stopped during the call; some of its work may be done")
+
+    async def _connected(self) -> Client:
+        try:
+            async with asyncio.timeout(_SECONDS_TO_COME_BACK):
+                while self._client is None:
+                    await self._up.wait()
+        except TimeoutError:
+            raise Failed("The tool's server is down, so the tool was not called") from None
+        return self._client
+
+    def _drop(self, client: Client | None) -> None:
+        if client is self._client:
+            self._client = None
+            self._up.clear()
+            self._lost.set()
+
+    async def _keep_connected(self, first: "asyncio.Future[Client]") -> None:
+        # One task makes and ends each connection, as the SDK's cancel scopes demand.
+        pauses, loop = Backoff(_LONGEST_PAUSE), asyncio.get_running_loop()
+        while True:
+            began, cause = loop.time(), "it closed the connection"
+            self._lost.clear()
+            try:
+                async with (
+                    asyncio.timeout(_SECONDS_TO_START) as start,
+                    Client(self._transport()) as client,
+                ):
+                    start.reschedule(None)
+                    self._client = client
+                    self._up.set()
+                    if not first.done():
+                        first.set_result(client)
+                    await self._lost.wait()
+            except Exception as error:
+                cause = _describe(error)
+            self._drop(self._client)
+            if not first.done():
+                first.set_exception(SetupError(f"--mcp: the server did not start: {cause}"))
+                return
+            log.warning("Connecting to the MCP server again: %s", cause)
+            if loop.time() - began > _LONGEST_PAUSE:
+                pauses.reset()
+            await asyncio.sleep(pauses.next_delay())
+
+    @asynccontextmanager
+    async def _transport(self) -> AsyncIterator[Any]:
+        """The SDK's own, but telling of its end: a server that dies when idle fails no call."""
+        async with AsyncExitStack() as stack:
+            if isinstance(self._target, str):
+                http = httpx2.AsyncClient(
+                    headers=bearer(self._token) if self._token else None,
+                    timeout=httpx2.Timeout(30, read=None, pool=None),
+                    limits=httpx2.Limits(max_connections=None),
+                )
+                transport = streamable_http_client(
+                    self._target,
+                    http_client=await stack.enter_async_context(http),
+                    max_sse_event_size=None,
+                    keep_open_on_network_error=True,
+                )
+            else:
+                transport = stdio_client(self._target, sys.__stderr__ or sys.stderr)
+            incoming, outgoing = await stack.enter_async_context(transport)
+            relay, relayed = anyio.create_memory_object_stream[Any]()
+
+            async def pass_on() -> None:
+                with relay, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                    async for message in incoming:
+                        await relay.send(message)
+                    self._drop(self._client)
+
+            passing = asyncio.create_task(pass_on())
+            stack.callback(passing.cancel)
+            yield relayed, outgoing
+
+
+def _read_target(settings: MCPSettings) -> str | StdioServerParameters:
+    target = (settings.mcp or "").strip()
+    if target.lower().startswith(("http://", "https://")):
+        if settings.mcp_env:
+            raise SetupError("--mcp-env is for a command, and --mcp is a URL")
+        try:
+            url = addresses.parse(target)
+        except A2AError as error:
+            raise SetupError(f"--mcp: {error}") from None
+        if settings.mcp_token and not addresses.is_private(url):
+            raise SetupError("--mcp-token would go in clear text: give --mcp an https:// URL")
+        return target
+    if settings.mcp_token:
+        raise SetupError("--mcp-token is for a URL; give a command its secrets with --mcp-env")
+    try:
+        command, *arguments = shlex.split(target)
+    except ValueError as error:
+        raise SetupError(f"--mcp is not a command: {error}") from None
+    for name in settings.mcp_env:
+        if name not in os.environ:
+            raise SetupError(f"--mcp-env takes names, and {name.partition('=')[0]} is not set")
+    return StdioServerParameters(
+        command=os.path.expanduser(command),  # noqa: PTH111
+        args=arguments,
+        env={name: os.environ[name] for name in settings.mcp_env},
+    )
+
+
+def _describe(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, TimeoutError):
+        return f"no answer in {_SECONDS_TO_START} s"
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,1 @@
+"""`run.delegate`: handing work to another agent from a durable skill."""

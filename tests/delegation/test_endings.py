@@ -1,0 +1,193 @@
+"""What becomes of a child when its parent ends, parks, moves or dies."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from a2ad import Agent, Run
+from a2ad.client import TaskFailed
+from tests.support.servers import crash
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def relay(boss):
+    """Gives `boss` a skill that passes its message on to this URL."""
+
+    def relay(url, **options):
+        @boss.skill(durable=True, **options)
+        async def lead(run: Run):
+            return (await run.delegate(url, run.text)).text
+
+    return relay
+
+
+@pytest.mark.parametrize("order", ["slow", "ask"])
+@pytest.mark.parametrize("where", ["here", "on another replica"])
+async def test_cancel_reaches_the_child(relay, worker, start, request, order, where):
+    relay(worker.url)
+    settings = {} if where == "here" else {"store": request.getfixturevalue("postgres_url")}
+    client = await start(**settings)
+    task = await client.send(order, wait=order == "ask")
+    await eventually(lambda: worker.calls)
+    await (await start(**settings) if settings else client).cancel(task)
+    await worker.comes_to("CANCELED")
+
+
+async def test_a_cancel_at_any_moment_leaves_no_child_running(relay, worker, start):
+    relay(worker.url)
+    client = await start()
+
+    async def cancel_after(delay):
+        task = await client.send("slow", wait=False)
+        await asyncio.sleep(delay)
+        await client.cancel(task)
+
+    for n in range(20):
+        await cancel_after(n / 2000)
+    await client.server.stop()
+    assert set(await worker.states()) == {"CANCELED"}
+
+
+async def test_a_time_limit_cancels_the_child(relay, worker, start):
+    relay(worker.url, timeout=1)
+    with pytest.raises(TaskFailed, match="time limit"):
+        await (await start()).send("slow")
+    await worker.comes_to("CANCELED")
+
+
+async def test_an_expired_question_cancels_the_child(relay, worker, start):
+    relay(worker.url)
+    await (await start(parked_expiry=0.1)).send("ask")
+    await worker.comes_to("CANCELED")
+
+
+async def test_a_removed_skill_cancels_the_child(boss, relay, worker, start, serve):
+    relay(worker.url)
+    client = await start()
+    await client.send("slow", wait=False)
+    await eventually(lambda: worker.calls)
+    await crash(client.server)
+    successor = Agent("Boss", "Has lost its skill.")
+    successor.skill(lambda run: "", id="other")
+    await serve(successor)
+    await worker.comes_to("CANCELED")
+
+
+async def test_the_loser_of_a_race_is_cancelled_and_loses_again_on_replay(boss, worker, start):
+    @boss.skill(durable=True)
+    async def lead(run: Run):
+        slow = asyncio.create_task(run.delegate(worker.url, "slow"))
+        await eventually(lambda: worker.calls)
+        quick = await run.delegate(worker.url, "quick")
+        slow.cancel()
+        await run.ask("Good?")
+        return quick.text
+
+    client = await start()
+    task = await client.send("go")
+    await worker.comes_to("CANCELED", "COMPLETED")
+    assert (await client.send("yes", task=task)).text == "QUICK"
+    assert worker.calls == ["slow", "quick"]
+
+
+@pytest.mark.parametrize("dedupe", [True, False])
+@pytest.mark.parametrize("how", ["drain", "crash"])
+async def test_a_restart_re_attaches(relay, start_worker, start, how, dedupe):
+    worker = await start_worker(dedupe=dedupe)
+    relay(worker.url)
+    client = await start()
+    task = await client.send("slow", wait=False)
+    await eventually(lambda: worker.calls)
+    await (crash(client.server) if how == "crash" else client.server.stop(grace=30))
+    client = await start()
+    worker.go.set()
+    assert (await client.wait(task)).text == "one two"
+    assert (worker.calls, worker.stopped) == (["slow"], [])
+
+
+class Foreign:
+    """A JSON-RPC agent that makes a task for every message, and replies once it is let."""
+
+    def __init__(self, *, lists=True, takes_contexts=True):
+        self.lists, self.takes_contexts = lists, takes_contexts
+        self.tasks, self.cancelled = [], []
+        self.may_reply = asyncio.Event()
+
+    async def start(self, stack):
+        runner = web.ServerRunner(web.Server(self.handle), shutdown_timeout=0.01)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        return self
+
+    async def handle(self, request):
+        if request.method == "GET":
+            interface = {"url": self.url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
+            return web.json_response({"name": "Foreign", "supportedInterfaces": [interface]})
+        call = json.loads(await request.read())
+        reply = await self.answer(call["method"], call["params"])
+        return web.json_response({"jsonrpc": "2.0", "id": call["id"], **reply})
+
+    async def answer(self, method, params):
+        if method == "SendMessage":
+            context_id = params["message"].get("contextId")
+            if context_id and not self.takes_contexts:
+                return {"error": {"code": -32602, "message": "Unknown contextId"}}
+            task = {"id": f"t{len(self.tasks)}", "contextId": context_id or "c"}
+            self.tasks.append(task | {"status": {"state": "TASK_STATE_WORKING"}})
+            await self.may_reply.wait()
+            return {"result": {"task": self.tasks[-1]}}
+        if method == "ListTasks":
+            found = [task for task in self.tasks if task["contextId"] == params["contextId"]]
+            refusal = {"error": {"code": -32601, "message": "No such method"}}
+            return {"result": {"tasks": found}} if self.lists else refusal
+        if method == "CancelTask":
+            self.cancelled.append(params["id"])
+        closing = {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": "Done"}]}
+        status = {"state": "TASK_STATE_COMPLETED", "message": closing}
+        return {"result": {"id": params["id"], "status": status}}
+
+
+@pytest.mark.parametrize("lists", [True, False])
+async def test_a_crash_before_the_reply_never_starts_a_second(relay, start, stack, lists, caplog):
+    foreign = await Foreign(lists=lists).start(stack)
+    relay(foreign.url)
+    client = await start()
+    task = await client.send("go", wait=False)
+    await eventually(lambda: foreign.tasks)
+    await crash(client.server)
+    client = await start()
+    if lists:
+        assert (await client.wait(task)).text == "Done"
+    else:
+        with pytest.raises(TaskFailed):
+            await client.wait(task)
+        assert "may have arrived" in caplog.text
+    assert len(foreign.tasks) == 1
+
+
+async def test_a_child_that_is_named_after_the_cancel_is_still_cancelled(relay, start, stack):
+    foreign = await Foreign(lists=False).start(stack)
+    relay(foreign.url)
+    client = await start()
+    task = await client.send("go", wait=False)
+    await eventually(lambda: foreign.tasks)
+    await client.cancel(task)
+    foreign.may_reply.set()
+    assert await eventually(lambda: foreign.cancelled) == ["t0"]
+
+
+async def test_an_agent_that_makes_its_own_context_ids(boss, start, stack):
+    foreign = await Foreign(takes_contexts=False).start(stack)
+    foreign.may_reply.set()
+
+    @boss.skill(durable=True)
+    async def lead(run: Run):
+        await run.delegate(foreign.url, "go", stream=True)
+
+    assert (await (await start()).send("go")).text == "Done"
+    assert len(foreign.tasks) == 1
