@@ -52,7 +52,10 @@ class Fold:
         if kind == "artifact_update":
             self._add_chunk(event.artifact_update)
         elif kind == "status_update":
-            status = event.status_update.status
+            update = event.status_update
+            if update.HasField("metadata"):
+                self.task.metadata.MergeFrom(update.metadata)
+            status = update.status
             self.task.status.CopyFrom(status)
             # Questions are part of the conversation; progress notes are not.
             if status.state in PARKED and status.HasField("message"):

@@ -7,6 +7,7 @@ from a2ad.core.errors import (
     ContentTypeNotSupported,
     InvalidParams,
     PermissionDenied,
+    Unauthenticated,
     invalid,
     quoted,
 )
@@ -33,6 +34,8 @@ def requested_skill(request: pb.SendMessageRequest) -> str | None:
 def choose_skill(agent: Agent, skill_id: str | None, message: pb.Message, caller: Caller) -> Skill:
     """The skill of this id; without one, the only skill that fits, or else the default."""
     skills = [skill for skill in agent.skills.values() if not (skill.extended and caller.anonymous)]
+    if not skills:
+        raise Unauthenticated("Every skill of this agent needs credentials: its card says which")
     if skill_id is not None:
         skills = [skill for skill in skills if skill.id == skill_id] or _refuse(
             f"there is no skill {quoted(skill_id)}", skills
@@ -69,9 +72,8 @@ def _refuse(problem: str, skills: Iterable[Skill]) -> NoReturn:
 def check_scopes(skill: Skill, caller: Caller) -> None:
     if skill.scopes and not caller.scopes.issuperset(skill.scopes):
         missing = " ".join(scope for scope in skill.scopes if scope not in caller.scopes)
-        raise PermissionDenied(
-            f"Skill {skill.id!r} needs the scope {missing}", metadata={"scope": missing}
-        )
+        refusal = Unauthenticated if caller.anonymous else PermissionDenied
+        raise refusal(f"Skill {skill.id!r} needs the scope {missing}", metadata={"scope": missing})
 
 
 def check_input(skill: Skill, parts: Sequence[pb.Part], *, answer: bool = False) -> None:
@@ -85,6 +87,8 @@ def check_input(skill: Skill, parts: Sequence[pb.Part], *, answer: bool = False)
 
 def _misfit(skill: Skill, parts: Sequence[pb.Part], answer: bool = False) -> int | None:
     """The first part that the skill does not take."""
+    if not skill.enforces_modes:
+        return None
     for index, part in enumerate(parts):
         media_type = media_type_of(part)
         if media_type in skill.input_modes or _overlap([media_type], skill.input_modes):
@@ -101,7 +105,7 @@ def _misfit(skill: Skill, parts: Sequence[pb.Part], answer: bool = False) -> int
 def check_output(skill: Skill, accepted: Sequence[str]) -> None:
     # Where the author has not said, any caller that reads text or JSON is served.
     modes = skill.output_modes if skill.declares_output_modes else [*skill.output_modes, TEXT, JSON]
-    if accepted and not _overlap(accepted, modes):
+    if accepted and skill.enforces_modes and not _overlap(accepted, modes):
         raise ContentTypeNotSupported(
             f"Skill {skill.id!r} produces {', '.join(skill.output_modes)}, "
             "which configuration.acceptedOutputModes leaves out",

@@ -161,8 +161,13 @@ class LiveTask:
         changes.records[key] = value
 
     def set_status(
-        self, state: int, parts: Sequence[pb.Part] = (), message_id: str | None = None
+        self,
+        state: int,
+        parts: Sequence[pb.Part] = (),
+        message_id: str | None = None,
+        extra: pb.TaskStatusUpdateEvent | None = None,
     ) -> None:
+        """`extra` is merged into the event."""
         if state not in MOVES[self.state]:
             raise RuntimeError(f"task {self.row.id} cannot move from {self.state} to {state}")
         event = pb.StreamResponse()
@@ -172,6 +177,8 @@ class LiveTask:
         if parts:
             note = agent_message(parts, self.row.context_id, self.row.id, message_id)
             update.status.message.CopyFrom(note)
+        if extra:
+            update.MergeFrom(extra)
         self.append(Event(self.seq + 1, event, state))
         self.state = state
         if state == WORKING:
@@ -187,9 +194,14 @@ class LiveTask:
         timestamp = status.timestamp
         timestamp.seconds, timestamp.nanos = at // 1000, at % 1000 * 1_000_000
 
-    def fail(self, parts: Sequence[pb.Part], failure: Failure) -> None:
+    def fail(
+        self,
+        parts: Sequence[pb.Part],
+        failure: Failure,
+        extra: pb.TaskStatusUpdateEvent | None = None,
+    ) -> None:
         self.changes().failure = failure
-        self.set_status(FAILED, parts)
+        self.set_status(FAILED, parts, extra=extra)
 
     def release(self) -> None:
         """Make no more changes, and leave the task without an owner."""
