@@ -93,6 +93,7 @@ async def test_a_replica_that_thaws_changes_nothing_and_serves_again(
     assert ledger.pids("durable", "ran second") == [other.process.pid]
 
 
+@pytest.mark.interop
 async def test_a_task_that_kills_its_process_fails_and_spares_its_neighbour(
     replicas, dial, ledger, tmp_path
 ):

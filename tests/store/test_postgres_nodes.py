@@ -12,6 +12,8 @@ import pytest
 from a2ad.core.lifecycle import COMPLETED, INPUT_REQUIRED, STATES, WORKING
 from a2ad.service.store.contract import Head, Outcome, StoreUnavailable
 from a2ad.service.store.postgres import PostgresStore, lease
+from a2ad.service.store.postgres.address import Address
+from a2ad.service.store.postgres.database import Pool, Route
 from tests.store.kit import (
     EVERYTHING,
     FUTURE,
@@ -280,6 +282,17 @@ async def test_after_a_database_crash_every_node_keeps_its_tasks(join, private_p
     await eventually(lambda: rows[0].id in b.heard.changed)
     assert "is unavailable" in caplog.text
     assert private_postgres.password not in caplog.text
+
+
+async def test_a_database_that_falls_silent_is_dialled_afresh(postgres_url):
+    pool = await Pool(await Route.find(Address(postgres_url)), 3, timeout=1).open()
+    backends = "SELECT pg_backend_pid() FROM pg_sleep(0.05)"
+    before = await asyncio.gather(*(pool.value(backends) for _ in range(3)))
+    with pytest.raises(StoreUnavailable) as silence:
+        await pool.fetch("SELECT pg_sleep(5)")
+    assert silence.value.unclear
+    assert await pool.value(backends) not in before
+    pool.close()
 
 
 @pytest.mark.interop

@@ -109,7 +109,8 @@ async def test_records_are_set_by_key_until_the_task_ends(store, end):
     row = await written(store, update(await add(store), records={"a": b"1", "b": b"2"}))
     row = await written(store, update(row, events=0, records={"b": b"3", "c": b""}))
     assert await store.records(row.id) == {"a": b"1", "b": b"3", "c": b""}
-    await written(store, update(row, state=end, owned=False, records={"metadata": b"4"}))
+    row = await written(store, update(row, records={"metadata": b"4"}))
+    await written(store, update(row, state=end, owned=False, records={"d": b"5"}))
     assert await store.records(row.id) == ({"metadata": b"4"} if end == FAILED else {})
 
 

@@ -130,9 +130,11 @@ class Pool:
                     raise self._unavailable(error, unclear=False) from None
                 rows = await connection.fetch(statement, *arguments)
         except (*OUTAGES, asyncio.CancelledError) as error:
-            # Never wait on this connection again: its peer may be gone without a word.
+            # The server may be gone without a word, and then the idle connections are dead too.
             if connection is not None:
                 _discard(connection)
+                if isinstance(error, TimeoutError):
+                    await self._pool.expire_connections()
             if isinstance(error, asyncio.CancelledError):
                 raise
             raise self._unavailable(error, unclear=connection is not None) from None

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 
+import asyncpg
 import orjson
 
 from ..contract import Listener, StoreUnavailable
@@ -50,7 +51,8 @@ class Hints:
             loop.cancel()
         await asyncio.wait(self._loops)
         if self._pending.is_set():
-            await self._flush()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._flush(), RETRY_SECONDS)
 
     async def _publish(self) -> None:
         while True:
@@ -66,7 +68,8 @@ class Hints:
             self._sender + orjson.dumps([work, task_ids[start : start + IDS_PER_HINT]]).decode()
             for start in range(0, len(task_ids) or 1, IDS_PER_HINT)
         ]
-        with suppress(StoreUnavailable):
+        # The limit is that of NOTIFY's queue, which a frozen listener lets fill up.
+        with suppress(StoreUnavailable, asyncpg.ProgramLimitExceededError):
             await self._pool.fetch(
                 f"SELECT pg_notify('{CHANNEL}', payload) FROM unnest($1::text[]) payload", payloads
             )

@@ -65,6 +65,7 @@ class Lease:
         )
 
     async def acquire(self) -> None:
+        self._joined.set_running_or_notify_cancel()
         self._thread.start()
         await asyncio.wrap_future(self._joined)
 
@@ -76,7 +77,6 @@ class Lease:
         await asyncio.to_thread(self._thread.join)
 
     async def _run(self) -> None:
-        self._joined.set_running_or_notify_cancel()
         self._pool = await Pool(self._route, 1, timeout=max(self._seconds / 3, 2)).open()
         try:
             await self._beat()
