@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,6 +27,7 @@ _PASSING = (Unavailable, errors.ResourceExhausted, errors.Unauthenticated)
 # How agents say that they will not stream this task, most often because it has ended.
 _NO_STREAM = (errors.UnsupportedOperation, errors.TaskNotFound, errors.MethodNotFound)
 _LONGEST_POLL = 1
+_FIRST_LOOKOUT, _LONGEST_LOOKOUT = 2.0, 30.0
 
 
 @dataclass(slots=True)
@@ -50,6 +51,7 @@ class TaskStream:
         self._assembly = Assembly(plan.known)
         self._send = plan.send
         self._progress = Progress()
+        self._latest: pb.StreamResponse | None = None
         self._retry: Retry | None = None
         self._must_look = self._finished = False
         self._events = self._follow()
@@ -122,21 +124,41 @@ class TaskStream:
         answering = sending and bool(assembly.task.id)
         transport = await self._link.prepare(call)
         source = transport.stream(call.method, call.request, call.sent_headers, self._progress)
-        response = None
-        async with aclosing(source):
+        self._latest = lookout = None
+        try:
             async for response in source:
+                self._latest = response
                 if self._send:
                     self._send = self._retry = None
+                if not (self._promises.resumes or lookout) and self._progress.cut:
+                    lookout = asyncio.create_task(self._cut_if_forgotten())
                 for event in assembly.take(response):
                     yield event
                 # Some servers hold the stream open at a question, so its end is not awaited.
                 if assembly.at_rest and not (answering and self._may_be_stale()):
                     break
             else:
-                for event in self._ended_early(response):
+                for event in self._ended_early():
                     yield event
+        finally:
+            if lookout:
+                lookout.cancel()
+            await source.aclose()
         self._link.was_reached, self._retry = True, None
         self._must_look |= self._may_have_gaps(sending, answering)
+
+    async def _cut_if_forgotten(self) -> None:
+        """A stream can outlive its task: the official 0.3 server tells it of no cancel."""
+        seconds = _FIRST_LOOKOUT
+        while True:
+            seen = self._latest
+            await asyncio.sleep(seconds)
+            seconds = min(seconds * 2, _LONGEST_LOOKOUT)
+            if seen is self._latest and self._assembly.task.status.state in lifecycle.ACTIVE:
+                with suppress(A2AError, RuntimeError):
+                    at_rest = (await self._get()).status.state in lifecycle.AT_REST
+                    if at_rest and seen is self._latest and self._progress.cut:
+                        return self._progress.cut()
 
     def _streams(self) -> bool:
         # A 0.3 subscription has no snapshot, so it misses chunks, and it makes the official
@@ -161,10 +183,10 @@ class TaskStream:
         """An answer's stream may begin with the task as it stood before, still asking."""
         return self._assembly.from_snapshot and self._assembly.task.status.state in lifecycle.PARKED
 
-    def _ended_early(self, last: pb.StreamResponse | None) -> Sequence[Event]:
+    def _ended_early(self) -> Sequence[Event]:
         if self._send:
             raise Unavailable("the agent closed the stream before its first event")
-        task = self._assembly.task
+        task, last = self._assembly.task, self._latest
         if not task.id:
             raise InvalidAgentResponse("the agent's stream ended without naming a task")
         if last and last.HasField("message") and not task.artifacts:

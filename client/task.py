@@ -42,7 +42,8 @@ class Artifact(Content):
 
     @property
     def text(self) -> str:
-        return "".join([part.text for part in self.parts])
+        # A slice copies in C; iterating protobuf's container ends on a costly IndexError.
+        return "".join([part.text for part in self.parts[:]])
 
     @property
     def files(self) -> list[File]:

@@ -1,7 +1,7 @@
 """What the client asks of a binding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,8 @@ class Progress:
 
     opened: bool = False
     last_event_id: str | None = None
+    cut: Callable[[], None] | None = None
+    """Breaks the stream from outside, if the binding can."""
 
 
 class Transport(ABC):

@@ -65,7 +65,7 @@ class HttpTransport(Transport):
             ):
                 yield await self._read_whole(method, response)
                 return
-            progress.opened = True
+            progress.opened, progress.cut = True, response.close
             reader, linger = SseReader(MAX_REPLY_BYTES), False
             try:
                 while piece := await response.content.readany():

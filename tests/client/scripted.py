@@ -1,5 +1,6 @@
 """An HTTP agent whose card and replies a test dictates."""
 
+import asyncio
 import json
 
 from aiohttp import web
@@ -40,14 +41,16 @@ def error(code):
     return web.json_response({"jsonrpc": "2.0", "id": 1, "error": {"code": code, "message": "no"}})
 
 
-def events(*payloads, cut=False):
-    """A reply that streams these, and then ends or is cut."""
+def events(*payloads, cut=False, hold=False):
+    """A reply that streams these, and then ends, is cut or is held open."""
 
     async def reply(request):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         for payload in payloads:
             await response.write(f"data: {json.dumps({'result': payload})}\n\n".encode())
+        if hold:
+            await asyncio.Event().wait()
         if cut:
             request.transport.close()
         return response

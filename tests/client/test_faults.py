@@ -110,6 +110,18 @@ async def test_a_stream_that_closes_early_is_not_taken_for_the_end(scripted, rea
     assert (await (await reach(agent.url)).send("Hi")).text == "ok"
 
 
+async def test_a_stream_that_outlives_its_task_is_given_up(scripted, reach, monkeypatch):
+    monkeypatch.setattr("a2ad.client.stream._FIRST_LOOKOUT", 0.01)
+    looks = [result(task("WORKING")), result(task("CANCELED"))]
+    agent = await scripted(events(WORKING, hold=True), *looks, events({"task": task("CANCELED")}))
+    assert (await (await reach(agent.url)).send("Hi")).state is State.CANCELED
+
+
+async def test_a_question_ends_a_stream_that_is_held_open(scripted, reach):
+    agent = await scripted(events(WORKING, status("AUTH_REQUIRED"), hold=True))
+    assert (await (await reach(agent.url)).send("Hi")).state is State.AUTH_REQUIRED
+
+
 async def test_a_stream_may_begin_with_an_update(scripted, reach):
     agent = await scripted(events(chunk("ok"), {"news": {}}, status("COMPLETED")))
     done = await (await reach(agent.url)).send("Hi")
