@@ -30,6 +30,12 @@ ALGORITHMS = (*PUBLIC_KEY_ALGORITHMS, "HS256", "HS384", "HS512")
 # What joserfc and cryptography raise for input that is not what it should be.
 MALFORMED = (JoseError, ValueError, TypeError, LookupError, RecursionError, UnsupportedAlgorithm)
 
+_SHAPES: dict[str, tuple[str, str | int]] = {
+    "ES256": ("EC", "P-256"),
+    "RS256": ("RSA", 3072),
+    "EdDSA": ("OKP", "Ed25519"),
+    "HS256": ("oct", 256),
+}
 _PEM = re.compile(r"-----BEGIN ([A-Z ]*KEY|CERTIFICATE)-----.*?-----END \1-----", re.DOTALL)
 
 
@@ -44,6 +50,11 @@ class _Registry(jws.JWSRegistry):
         if name not in (self.allowed or ()):
             raise ValueError("the algorithm is not allowed")
         return self.algorithms[name]
+
+
+def generate(algorithm: str) -> Key:
+    kind, size = _SHAPES[algorithm]
+    return jwk.JWKRegistry.generate_key(kind, size, {"alg": algorithm, "use": "sig"}, auto_kid=True)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

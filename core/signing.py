@@ -13,8 +13,9 @@ from . import codec, legacy
 from .errors import A2AError
 from .keys import Key, sign, signer_of, unpack
 
-# Each costs a hash of the whole card for every form and key.
-_MOST_SIGNATURES = 16
+MOST_KEYS = 8
+# Each costs a hash of the whole card for every form and trusted key.
+_MOST_SIGNATURES = 3 * MOST_KEYS
 
 
 class UntrustedCard(A2AError):
@@ -34,6 +35,8 @@ def canonical(document: dict[str, Any]) -> bytes:
 
 def sign_card(card: pb.AgentCard, keys: Sequence[Key]) -> None:
     """Add a signature by each key, and a second where the official SDKs sign another form."""
+    if not keys:
+        return
     form = _spec_form(card)
     for payload in dict.fromkeys([_serialise(form), _serialise(_pruned(form))]):
         for key in keys:

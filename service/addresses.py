@@ -49,6 +49,13 @@ def is_wildcard(host: str) -> bool:
         return not host
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 @dataclass(frozen=True)
 class Addresses:
     settings: Settings

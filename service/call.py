@@ -52,6 +52,7 @@ class Call:
     # Filled in on admission.
     authenticated: bool = False
     caller: Caller = ANONYMOUS
+    tenant: str = ""
     extensions: tuple[str, ...] = ()
     """The extensions that the caller asked for and the agent has. Bindings echo them."""
     trace: dict[str, str] | None = None
@@ -59,4 +60,4 @@ class Call:
     hops: int = 0
     """How many delegations the call has come through."""
     task_id: str = ""
-    """The task that it changed, once that is known."""
+    """The task that it is about, once that is known."""

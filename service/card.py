@@ -34,6 +34,7 @@ def build_card(
         capabilities=pb.AgentCapabilities(
             streaming=True,
             push_notifications=settings.push,
+            extended_agent_card=has_extended_card(agent) or None,
             extensions=map(_describe_extension, extensions_of(agent, skills, settings)),
         ),
         default_input_modes=_union(skill.input_modes for skill in skills),
@@ -43,6 +44,10 @@ def build_card(
     if agent.provider:
         card.provider.organization, card.provider.url = agent.provider
     return card
+
+
+def has_extended_card(agent: Agent) -> bool:
+    return any(skill.extended for skill in agent.skills.values())
 
 
 def _interfaces(

@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from google.protobuf.message import Message
@@ -12,6 +13,7 @@ from a2ad.core.errors import (
     A2AError,
     ExtensionSupportRequired,
     InternalError,
+    Unauthenticated,
     UnsupportedOperation,
     VersionNotSupported,
     invalid,
@@ -26,7 +28,7 @@ from .addresses import Addresses
 from .agent import Agent
 from .auth.guard import Guard
 from .call import Call
-from .card import build_card, extensions_of
+from .card import build_card, extensions_of, has_extended_card
 from .engine.engine import Engine
 from .engine.feeds import EventStream
 from .engine.intake import Send
@@ -63,6 +65,8 @@ class Dispatcher:
             tenant: {each.uri for each in extensions_of(agent, agent.skills.values(), settings)}
             for tenant, agent in agents.items()
         }
+        # Bounded, since the address may come from a caller's Host header.
+        self._signed_card = lru_cache(maxsize=64 + 2 * len(agents))(self._make_card)
         self._handlers: dict[str, Callable[[Agent, Any, Call], Awaitable[Any]]] = {
             "SendMessage": self._send,
             "SendStreamingMessage": self._send_streaming,
@@ -83,10 +87,16 @@ class Dispatcher:
         """Every call is authenticated; a binding may do it early, before it decodes a body."""
         if not call.authenticated:
             try:
-                call.caller = await self.guard.identify(call)
+                await self.guard.authenticate(call)
             except Exception as error:
                 raise self._refuse("", call, error, time.perf_counter()) from None
-            call.authenticated = True
+
+    def screen(self, call: Call) -> None:
+        """For pages that need no credentials: refuses only a foreign Host or Origin."""
+        try:
+            self.guard.sites.check(call.headers)
+        except A2AError as error:
+            raise self._refuse("", call, error, time.perf_counter()) from None
 
     async def call(self, method: Method, request: Message, call: Call) -> Message:
         """Raises only A2AError."""
@@ -107,9 +117,14 @@ class Dispatcher:
     def card(
         self, agent: Agent, host_header: str | None = None, *, extended: bool = False
     ) -> pb.AgentCard:
-        """Built, and signed, anew on each call."""
+        card = pb.AgentCard()
+        card.CopyFrom(self._signed_card(agent, *self._addresses.public(host_header), extended))
+        return card
+
+    def _make_card(
+        self, agent: Agent, url: str, grpc_address: str | None, extended: bool
+    ) -> pb.AgentCard:
         tenant = "" if self._sole_agent else agent.tenant
-        url, grpc_address = self._addresses.public(host_header)
         card = build_card(
             agent, self._settings, url, grpc_address, tenant=tenant, extended=extended
         )
@@ -133,7 +148,7 @@ class Dispatcher:
         try:
             with tracing.call_span(method.name, call):
                 handler = self._handlers[method.name]
-                agent = self._admit(method, request, call)
+                agent = self._admit(request, call)
                 if method.streaming:
                     reply = await self._open_stream(handler, agent, request, call)
                 else:
@@ -149,7 +164,7 @@ class Dispatcher:
     def _account(self, method: Method, call: Call, outcome: str, started: float) -> None:
         self._metrics.count_call(method.name, call.binding, outcome, time.perf_counter() - started)
         if method.changes_state:
-            self.guard.audit(method.name, call, None)
+            self.guard.audit.note(method.name, call, outcome)
 
     def _refuse(self, method: str, call: Call, error: Exception, started: float) -> A2AError:
         if not isinstance(error, A2AError):
@@ -157,14 +172,14 @@ class Dispatcher:
             log.error("%s failed (reference %s)", method or "A call", reference, exc_info=error)
             error = InternalError(f"The server hit an internal error (reference {reference})")
         self._metrics.count_call(method, call.binding, error.reason, time.perf_counter() - started)
-        self.guard.audit(method, call, error)
+        self.guard.audit.note(method, call, error.reason, error)
         return error
 
-    def _admit(self, method: Method, request: Any, call: Call) -> Agent:
-        self.guard.admit(method, request, call)
+    def _admit(self, request: Any, call: Call) -> Agent:
         if call.requested_version not in (None, call.version):
             _check_version(call)
         agent = self.agent(request.tenant)
+        call.tenant = agent.tenant
         headers = call.headers
         if asked := headers.get("a2a-extensions") or headers.get("x-a2a-extensions"):
             uris = dict.fromkeys(uri.strip() for uri in asked.split(","))
@@ -177,6 +192,8 @@ class Dispatcher:
         if (hops := headers.get(HOPS)) and hops.isascii() and hops.isdigit():
             call.hops = int(hops[:6])
         check_request(request, self.limits)
+        self.guard.admit(request, call.caller)
+        call.task_id = _task_named(request)
         return agent
 
     async def _open_stream(
@@ -186,7 +203,7 @@ class Dispatcher:
         request: Message,
         call: Call,
     ) -> EventStream:
-        uncount = self.guard.open_stream(call.caller)
+        uncount = self.guard.streams.open(call.caller.id)
         try:
             stream = await handler(agent, request, call)
         except BaseException:
@@ -209,7 +226,17 @@ class Dispatcher:
         return await self._engine.stream(await self._as_send(agent, request, call))
 
     async def _extended_card(self, agent: Agent, request: Message, call: Call) -> pb.AgentCard:
-        raise UnsupportedOperation("This agent has no extended card")
+        if not has_extended_card(agent):
+            raise UnsupportedOperation("This agent has no extended card")
+        if call.caller.anonymous:
+            raise Unauthenticated("The extended card needs credentials: the public one says which")
+        return self.card(agent, call.headers.get("host"), extended=True)
+
+
+def _task_named(request: Any) -> str:
+    if isinstance(request, pb.SendMessageRequest):
+        return request.message.task_id
+    return str(request.task_id if hasattr(request, "task_id") else getattr(request, "id", ""))
 
 
 def _check_version(call: Call) -> None:

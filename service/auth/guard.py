@@ -1,54 +1,184 @@
 """The one place that admits or refuses a caller."""
 
 import ssl
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, AsyncExitStack
 from typing import TYPE_CHECKING
 
 import grpc
 from google.protobuf.message import Message
 
-from a2ad.core.errors import A2AError
-from a2ad.core.keys import Key
-from a2ad.core.methods import Method
+from a2ad.core.errors import PermissionDenied, SetupError, Unauthenticated
+from a2ad.core.keys import Key, load_keys, public_set
+from a2ad.core.signing import MOST_KEYS, sign_card
 from a2ad.generated import a2a_pb2 as pb
 
+from ..addresses import is_loopback, is_wildcard
 from ..agent import Agent
 from ..call import ANONYMOUS, Call, Caller
 from ..store.contract import Store
+from .api_keys import ApiKeys
+from .audit import AuditLog
+from .certificates import Certificates
+from .custom import Authenticator
+from .quotas import RateLimit, StreamCap, TaskCap
+from .sites import Sites
+from .sources import Source
+from .tls import server_tls
+from .tokens import Tokens
 
 if TYPE_CHECKING:
     from ..settings import Settings
+
+_WAYS = "--api-keys, --jwt-issuer, --tls-client-ca, --trusted-proxies or --authenticator"
 
 
 class Guard:
     def __init__(self, settings: "Settings", agents: Mapping[str, Agent], store: Store) -> None:
         """Raises SetupError for an unsafe or contradictory set-up."""
+        local = is_loopback(settings.host)
+        self._sources = _sources(settings, exposed=not local)
+        self._headers = {name for source in self._sources for name in source.headers}
+        if not (self._sources or local or settings.allow_anonymous):
+            raise SetupError(
+                f"--host {settings.host} would let anyone on the network call: "
+                f"add {_WAYS}, or else --allow-anonymous"
+            )
+        for agent in agents.values():
+            self._check_skills(agent)
+        self._lets_anyone_in = settings.allow_anonymous or not self._sources
+        self._exposed = settings.allow_anonymous or bool(
+            settings.public_url or settings.public_grpc_url
+        )
+
         self.ssl_context: ssl.SSLContext | None = None
         self.grpc_credentials: grpc.ServerCredentials | None = None
-        self.challenge = ""
+        if settings.tls_cert:
+            self.ssl_context, self.grpc_credentials = server_tls(
+                settings.tls_cert, settings.tls_key, settings.tls_client_ca
+            )
+        self.sites = Sites(
+            filter(None, [settings.public_url, *settings.cors_origins]),
+            # Under TLS, a page that points its own name here meets the wrong certificate.
+            checks_host=local and self._lets_anyone_in and not settings.tls_cert,
+        )
+        self.challenge = 'Bearer realm="a2a"' if "authorization" in self._headers else ""
         """For WWW-Authenticate."""
-        self.signing_keys: list[Key] = []
-        self.jwks: dict[str, object] = {"keys": []}
+        self.signing_keys = _signing_keys(settings)
+        self.jwks = public_set(self.signing_keys)
+        self.audit = AuditLog(settings.audit_log)
+        self.streams = StreamCap(settings.max_streams)
+        self._rate = RateLimit(settings.rate_limit)
+        self._tasks = TaskCap(settings.max_unfinished, store)
 
-    async def start(self) -> None: ...
+    def _check_skills(self, agent: Agent) -> None:
+        for skill in agent.skills.values():
+            if skill.scopes and not any(each.can_grant(skill.scopes) for each in self._sources):
+                raise SetupError(
+                    f"skill {skill.id!r} needs the scope {' '.join(skill.scopes)}, which no caller "
+                    "can hold: give it to a key in --api-keys, or add --jwt-issuer"
+                )
+            if skill.extended and not self._sources:
+                raise SetupError(f"skill {skill.id!r} is for authenticated callers: add {_WAYS}")
 
-    async def close(self) -> None: ...
+    async def start(self) -> None:
+        async with AsyncExitStack() as parts:
+            for source in self._sources:
+                await source.start()
+                parts.callback(source.close)
+            self.audit.start()
+            parts.push_async_callback(self.audit.close)
+            self._parts = parts.pop_all()
 
-    async def identify(self, call: Call) -> Caller:
-        return ANONYMOUS
+    async def close(self) -> None:
+        await self._parts.aclose()
 
-    def admit(self, method: Method, request: Message, call: Call) -> None:
-        """Rate limits, and rules about single methods."""
+    async def authenticate(self, call: Call) -> None:
+        """Find out who calls, and count the call against their rate."""
+        self.sites.check(call.headers)
+        call.caller = await self._identify(call)
+        call.authenticated = True
+        self._rate.take(call.caller.id, time.monotonic())
+        self.audit.check_room()
 
-    def open_stream(self, caller: Caller) -> Callable[[], None]:
-        """Count a stream against its caller's cap. Returns what to call when it closes."""
-        return lambda: None
+    async def _identify(self, call: Call) -> Caller:
+        for source in self._sources:
+            if not source.headers:
+                self._refuse_unclaimed(call)
+            if caller := await source.identify(call):
+                return caller
+        self._refuse_unclaimed(call)
+        if self._lets_anyone_in:
+            return ANONYMOUS
+        raise Unauthenticated("This agent needs credentials: its card says which")
 
-    async def permit_task(self, agent: Agent, caller: Caller) -> None:
-        """The cap on unfinished tasks."""
+    def _refuse_unclaimed(self, call: Call) -> None:
+        """A bad credential never falls back on the connection's identity, nor on having none."""
+        for name in self._headers:
+            if call.headers.get(name):
+                raise Unauthenticated(f"The {name} header holds no valid credential")
 
-    def audit(self, method: str, call: Call, error: A2AError | None) -> None:
-        """Called for each state-changing call and each call that ends in an error."""
+    def admit(self, request: Message, caller: Caller) -> None:
+        """Anonymous callers are one identity, so only ids keep their tasks from each other."""
+        lists_all = isinstance(request, pb.ListTasksRequest) and not request.context_id
+        if lists_all and caller.anonymous and self._exposed:
+            raise PermissionDenied(
+                "Without credentials, tasks can be listed only by contextId", field="contextId"
+            )
+
+    async def permit_task(self, agent: Agent, caller: Caller) -> AbstractContextManager[None]:
+        """The cap on unfinished tasks. Hold the result until the task is committed."""
+        return await self._tasks.permit(agent.tenant, caller.id)
 
     def finish_card(self, card: pb.AgentCard, agent: Agent) -> None:
-        """Add the security schemes, and sign."""
+        """Say what is enforced, and sign."""
+        for source in self._sources:
+            for name, scheme in source.schemes.items():
+                card.security_schemes[name].CopyFrom(scheme)
+        card.security_requirements.extend(self._requirements(()))
+        if self._sources and self._lets_anyone_in:
+            card.security_requirements.add()
+        for described in card.skills:
+            if scopes := agent.skills[described.id].scopes:
+                described.security_requirements.extend(self._requirements(scopes))
+        sign_card(card, self.signing_keys)
+
+    def _requirements(self, scopes: Collection[str]) -> list[pb.SecurityRequirement]:
+        """Any one of them will do."""
+        return [
+            pb.SecurityRequirement(schemes={name: pb.StringList(list=scopes)})
+            for source in self._sources
+            if not scopes or source.can_grant(scopes)
+            for name in source.schemes
+        ]
+
+
+def _sources(settings: "Settings", *, exposed: bool) -> list[Source]:
+    """In order of precedence: many callers may share an application's key, or a connection."""
+    sources: list[Source] = []
+    if settings.authenticator:
+        sources.append(Authenticator(settings.authenticator, settings.authenticator_header))
+    if settings.jwt_issuer:
+        sources.append(Tokens(settings.jwt_issuer, settings))
+    if settings.api_keys:
+        sources.append(ApiKeys(settings.api_keys, settings, exposed=exposed))
+    if settings.tls_client_ca or settings.trusted_proxies:
+        sources.append(Certificates(settings.trusted_proxies))
+    return sources
+
+
+def _signing_keys(settings: "Settings") -> list[Key]:
+    keys = []
+    for path in settings.signing_keys:
+        if not (private := [key for key in load_keys(path) if key.is_private]):
+            raise SetupError(f"{path} holds only a public key, and signing needs the private one")
+        keys += private
+    if len({key.kid for key in keys}) < len(keys) or len(keys) > MOST_KEYS:
+        raise SetupError(f"--signing-keys takes up to {MOST_KEYS} keys, each with its own kid")
+    if keys and is_wildcard(settings.host) and not settings.public_url:
+        raise SetupError(
+            f"with --host {settings.host} the card's address is whatever a caller says it is, "
+            "and that cannot be signed: add --public-url"
+        )
+    return keys

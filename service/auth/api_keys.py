@@ -1,0 +1,126 @@
+"""Callers known by a secret from a file."""
+
+import json
+import logging
+import re
+import tomllib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from a2ad.core.errors import SetupError, Unauthenticated, quoted
+from a2ad.core.keys import read_text
+
+from ..call import Call, Caller
+from .settings import AuthSettings
+from .sources import Source, bearer_scheme, bearer_token, caller_from, digest, key_scheme
+
+log = logging.getLogger("a2ad.auth")
+
+_SHORTEST = 16
+_SHA256 = re.compile(r"sha256:([0-9a-f]{64})", re.IGNORECASE)
+# Taken for a plain secret, another kind of hash would itself open the door.
+_ANY_HASH = re.compile(r"(sha-?\d+|md5|bcrypt|scrypt|pbkdf2\w*)[:$]|\$[\w-]+\$", re.IGNORECASE)
+_FORMS = 'write "name" = "secret", or "name" = { key = "secret", scopes = ["read"] }'
+
+
+class ApiKeys(Source):
+    headers = ("authorization", "x-api-key")
+
+    def __init__(self, path: Path, settings: AuthSettings, *, exposed: bool) -> None:
+        self._callers = read_api_keys(path, exposed=exposed)
+        self._query, self._cookie = settings.api_key_query, settings.api_key_cookie
+        self.schemes = schemes = {
+            "apiKey": key_scheme("header", "X-API-Key"),
+            "apiKeyBearer": bearer_scheme("An API key as a bearer token."),
+        }
+        if self._query:
+            schemes["apiKeyQuery"] = key_scheme("query", self._query)
+        if self._cookie:
+            schemes["apiKeyCookie"] = key_scheme("cookie", self._cookie)
+
+    async def identify(self, call: Call) -> Caller | None:
+        secret = (
+            call.headers.get("x-api-key")
+            or bearer_token(call)
+            or (self._query and call.peer.query(self._query))
+            or (self._cookie and _cookie(call, self._cookie))
+        )
+        if not secret:
+            return None
+        if caller := self._callers.get(digest(secret.strip())):
+            return caller
+        raise Unauthenticated("The API key is not valid")
+
+    def can_grant(self, scopes: Collection[str]) -> bool:
+        return any(caller.scopes.issuperset(scopes) for caller in self._callers.values())
+
+
+def _cookie(call: Call, name: str) -> str:
+    # http.cookies drops every cookie that follows one that it cannot read.
+    pairs = (pair.partition("=") for pair in call.headers.get("cookie", "").split(";"))
+    return next((value.strip(' "') for key, _, value in pairs if key.strip() == name), "")
+
+
+def line_for(name: str, secret: str, scopes: list[str]) -> str:
+    """A line of the file, with the secret hashed. JSON's strings and arrays are TOML's too."""
+    caller_from("key", name)
+    value = f'"sha256:{digest(secret).hex()}"'
+    if scopes:
+        value = f"{{ key = {value}, scopes = {json.dumps(_scopes(scopes), ensure_ascii=False)} }}"
+    return f"{json.dumps(name, ensure_ascii=False)} = {value}"
+
+
+def read_api_keys(path: Path, *, exposed: bool) -> dict[bytes, Caller]:
+    """By the digest of each secret. No error quotes a secret."""
+    try:
+        entries = tomllib.loads("\n".join(read_text(path).splitlines()))
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path} is not TOML: {error}; once for each caller, {_FORMS}") from None
+    if not entries:
+        raise SetupError(f"{path} names no caller: add one with `a2ad keygen api NAME`")
+    callers: dict[bytes, Caller] = {}
+    for name, entry in entries.items():
+        where = f"{path}, {quoted(name)}"
+        try:
+            for secret, scopes in _keys_in(entry):
+                caller = caller_from("key", name, scopes)
+                if (holder := callers.setdefault(_digest_of(secret), caller)) != caller:
+                    raise ValueError(f"{holder} has the same secret")
+                if len(secret) < _SHORTEST:
+                    problem = f"a secret of under {_SHORTEST} characters can be guessed"
+                    if exposed:
+                        raise ValueError(f"{problem}; make one with `a2ad keygen api NAME`")
+                    log.warning("%s: %s, and is accepted on loopback only", where, problem)
+        except (ValueError, Unauthenticated) as error:
+            raise SetupError(f"{where}: {error}") from None
+    return callers
+
+
+def _keys_in(entry: Any) -> Iterator[tuple[str, list[str]]]:
+    """A list gives one caller several keys."""
+    for each in entry if isinstance(entry, list) and entry else [entry]:
+        match each:
+            case str():
+                yield each.strip(), []
+            case {"key": str(secret), **rest} if rest.keys() <= {"scopes"}:
+                yield secret.strip(), _scopes(rest.get("scopes", []))
+            case _:
+                raise ValueError(_FORMS)
+
+
+def _scopes(given: Any) -> list[str]:
+    items = given if isinstance(given, list) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(_FORMS)
+    return " ".join(items).replace(",", " ").split()
+
+
+def _digest_of(secret: str) -> bytes:
+    if found := _SHA256.fullmatch(secret):
+        return bytes.fromhex(found[1])
+    if _ANY_HASH.match(secret):
+        raise ValueError("write a hashed secret as sha256: and 64 hex digits")
+    if not (secret and secret.isascii() and secret.isprintable()):
+        raise ValueError("a secret must be printable ASCII, which is all that a header can carry")
+    return digest(secret)

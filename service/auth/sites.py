@@ -1,0 +1,44 @@
+"""Keeps other sites' pages from calling through a visitor's browser.
+
+A browser reaches loopback, and adds cookies and client certificates, for any page that asks.
+It cannot speak gRPC: a page gets there only through a proxy, which passes its Origin on.
+"""
+
+import ipaddress
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from yarl import URL
+
+from a2ad.core.errors import PermissionDenied, quoted
+
+
+class Sites:
+    def __init__(self, urls: Iterable[str], *, checks_host: bool) -> None:
+        """`urls` are the sites that are not foreign."""
+        own = [URL(url) for url in urls]
+        self._origins = {str(url.origin()) for url in own}
+        self._names = {url.raw_host for url in own}
+        self._checks_host = checks_host
+        self._is_own_host = lru_cache(maxsize=64)(self._names_this_server)
+
+    def check(self, headers: Mapping[str, str]) -> None:
+        host = headers.get("host", "")
+        if self._checks_host and host and not self._is_own_host(host):
+            raise PermissionDenied(
+                f"This server listens only on loopback, and is not {quoted(host)}: "
+                "behind a proxy, start it with --public-url"
+            )
+        origin = headers.get("origin")
+        if origin and origin not in self._origins and origin.partition("://")[2] != (host or None):
+            raise PermissionDenied(f"Pages from {quoted(origin)} may not call: see --cors-origins")
+
+    def _names_this_server(self, host: str) -> bool:
+        """A page that points its own name at 127.0.0.1 escapes CORS; an address cannot be moved."""
+        try:
+            name = URL(f"//{host}").raw_host or ""
+            if name not in self._names and name.rpartition(".")[2] != "localhost":
+                ipaddress.ip_address(name)
+        except ValueError:
+            return False
+        return True

@@ -1,0 +1,61 @@
+"""What all sources of identity share."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+
+from a2ad.core.errors import Unauthenticated
+from a2ad.generated import a2a_pb2 as pb
+
+from ..call import Call, Caller
+
+LONGEST_ID = 1024
+
+
+class Source(ABC):
+    schemes: Mapping[str, pb.SecurityScheme]
+    """How the card describes it."""
+    headers: Collection[str] = ()
+    """Those that carry its credentials."""
+
+    @abstractmethod
+    async def identify(self, call: Call) -> Caller | None:
+        """None if the call has no credential of this kind; Unauthenticated if it has a bad one."""
+
+    def can_grant(self, scopes: Collection[str]) -> bool:
+        return False
+
+    async def start(self) -> None:  # noqa: B027
+        """Raises SetupError."""
+
+    def close(self) -> None: ...  # noqa: B027
+
+
+def caller_from(source: str, name: str, scopes: Iterable[str] = ()) -> Caller:
+    """Each source has a prefix of its own, so that no two can name the same caller."""
+    caller = Caller(f"{source}:{name}", frozenset(scopes))
+    if not name or len(caller.id) > LONGEST_ID or not name.isprintable():
+        raise Unauthenticated(f"A caller's id must be 1 to {LONGEST_ID} printable characters")
+    return caller
+
+
+def bearer_token(call: Call) -> str:
+    scheme, _, token = call.headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def digest(secret: str) -> bytes:
+    """Secrets are looked up by this, so that neither memory nor timing gives one away."""
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+def bearer_scheme(description: str, token_format: str = "") -> pb.SecurityScheme:
+    scheme = pb.HTTPAuthSecurityScheme(
+        description=description, scheme="Bearer", bearer_format=token_format
+    )
+    return pb.SecurityScheme(http_auth_security_scheme=scheme)
+
+
+def key_scheme(location: str, name: str) -> pb.SecurityScheme:
+    scheme = pb.APIKeySecurityScheme(location=location, name=name)
+    return pb.SecurityScheme(api_key_security_scheme=scheme)
