@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -68,7 +68,7 @@ class Skill:
     output_schema: dict[str, Any] | None = None
     enforces_modes: bool = True
     """False if the modes are only for the card, and the function judges its input itself."""
-    on_idle_cancel: Callable[[pb.Task, Caller], Coroutine[Any, Any, None]] | None = None
+    on_idle_cancel: Callable[[pb.Task, Caller], Awaitable[None]] | None = None
     """Told when a task is cancelled between two turns."""
 
     @classmethod

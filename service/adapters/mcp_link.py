@@ -114,6 +114,8 @@ class MCPLink:
         """The SDK's own, but telling of its end: a server that dies when idle fails no call."""
         async with AsyncExitStack() as stack:
             if isinstance(self._target, str):
+                # It would log each request's URL, whose query may hold a key.
+                logging.getLogger("httpx2").setLevel(logging.WARNING)
                 http = httpx2.AsyncClient(
                     headers=bearer(self._token) if self._token else None,
                     timeout=httpx2.Timeout(30, read=None, pool=None),

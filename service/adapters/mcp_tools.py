@@ -12,12 +12,13 @@ from mcp import Client, MCPError, types
 
 from a2ad.core import codec
 from a2ad.core.errors import ParseError, SetupError, invalid
+from a2ad.core.lifecycle import WORKING
 from a2ad.core.parts import BINARY, JSON, TEXT, Content, File, to_parts
 from a2ad.generated import a2a_pb2 as pb
 
 from ..agent import Agent
 from ..outcomes import Failed
-from ..run import Run
+from ..run import Run, turn_of
 from ..skill import Skill, json_path
 from .mcp_link import MCPLink
 from .settings import MCPSettings
@@ -126,10 +127,15 @@ def _skill_for(tool: types.Tool, link: MCPLink) -> Skill:
 async def _call_tool(
     link: MCPLink, name: str, run: Run, arguments: dict[str, Any]
 ) -> list[pb.Part] | None:
+    live = turn_of(run).live
+
     async def report(progress: float, total: float | None, message: str | None) -> None:
         count = f"{progress:.15g} of {total:.15g}" if total else f"{progress:.15g}"
-        if not run.cancelled:
-            await run.status(f"{message} ({count})" if message else count)
+        # Not run.status: its CancelledError would end the session that all calls share.
+        if not live.closed:
+            parts = to_parts(f"{message} ({count})" if message else count)
+            live.check_room(parts[0].ByteSize())
+            live.set_status(WORKING, parts)
 
     try:
         result = await link.call(name, arguments, report)

@@ -284,7 +284,7 @@ class Delegation:
                 if (given := await given if inspect.isawaitable(given) else given) is not None:
                     return to_parts(given)
             status = task.proto.status
-            parts = [*status.message.parts] or to_parts("More input is needed.")
+            parts = to_parts(status.message.parts[:] or "More input is needed.")
             if self._child.refusal:
                 parts += to_parts(self._child.refusal)
             return (await self._journal.ask(parts, status.state)).parts

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from a2ad.client import Chunk, Event, State, Task
+from a2ad.core.lifecycle import WORKING
+from a2ad.core.parts import to_parts
 from a2ad.generated import a2a_pb2 as pb
 
 from ..engine.artifacts import chunk_event
@@ -28,7 +30,7 @@ class Mirror:
             self._add(event)
         elif event.parts and event.state is State.WORKING:
             live.check_room(event.proto.ByteSize())
-            live.set_status(pb.TASK_STATE_WORKING, event.parts)
+            live.set_status(WORKING, to_parts(event.parts[:]))
 
     def finish(self, task: Task) -> None:
         """An agent that completes with no artifact has its result in its closing message."""
@@ -49,7 +51,7 @@ class Mirror:
                 return
         if not parts and not chunk.last:
             return
-        event = chunk_event(self._live, own_id, parts or [pb.Part(text="")])
+        event = chunk_event(self._live, own_id, to_parts(list(parts) or ""))
         update = event.artifact_update
         update.append, update.last_chunk = append, chunk.last
         if not append:

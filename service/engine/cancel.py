@@ -1,7 +1,8 @@
 """Ending a task from outside, wherever it runs."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from a2ad.core.errors import TaskNotCancelable
 from a2ad.core.lifecycle import ACTIVE, CANCELED, PARKED, TERMINAL, WORKING, state_name
@@ -9,6 +10,7 @@ from a2ad.core.parts import to_parts
 from a2ad.generated import a2a_pb2 as pb
 
 from ..call import Caller
+from ..skill import Skill
 from ..store.contract import Outcome, Store, TaskRow
 from .committer import Committer
 from .events import restore
@@ -18,7 +20,7 @@ from .reading import copy_of
 from .scheduler import Scheduler
 
 # How long a cancel's reply waits for the task's children to be cancelled too.
-_SECONDS_FOR_CHILDREN = 1
+_SECONDS_TO_PASS_ON = 1
 
 
 class Canceller:
@@ -57,23 +59,37 @@ class Canceller:
                 await self._end(live, to_parts(reason))
 
     async def _end(self, live: LiveTask, parts: Sequence[pb.Part] = ()) -> bool:
-        recall, row = self._scheduler.recall, live.row
-        skill = recall.agents[row.agent].skills.get(row.skill)
-        may_have_children = skill is None or skill.durable
-        children = await recall.recorded(row.id) if may_have_children else []
+        recall = self._scheduler.recall
+        skill = recall.agents[live.row.agent].skills.get(live.row.skill)
+        children = await recall.recorded(live.row.id) if skill is None or skill.durable else []
         if live.closed:
             return False
-        between_turns = live.state != WORKING and len(live.task.history) > 1
-        before = copy_of(live.task) if between_turns and skill and skill.on_idle_cancel else None
+        tell_skill = _idle_cancel_of(skill, live)
         live.set_status(CANCELED, parts)
+
+        async def pass_on() -> None:
+            await live.until_done()
+            if live.outcome is Outcome.WRITTEN:
+                cancelling = recall.cancel(live.row, children)
+                if tell_skill:
+                    await tell_skill()
+                await asyncio.gather(*cancelling)
+
+        # Apart from this call, whose caller may leave before the commit.
+        passing_on = recall.spawn(pass_on()) if children or tell_skill else None
         if await live.flushed(patient=False) is not Outcome.WRITTEN:
             return False
         # A turn that began while this cancel was on its way has been fenced out by it.
         if late := self._scheduler.running(live.row.id):
             late.lose()
-        if before and skill and skill.on_idle_cancel:
-            caller = Caller(row.caller, frozenset(Origin.load(row.origin).scopes))
-            recall.spawn(skill.on_idle_cancel(before, caller))
-        if cancelling := recall.cancel(row, children):
-            await asyncio.wait(cancelling, timeout=_SECONDS_FOR_CHILDREN)
+        if passing_on:
+            await asyncio.wait([passing_on], timeout=_SECONDS_TO_PASS_ON)
         return True
+
+
+def _idle_cancel_of(skill: Skill | None, live: LiveTask) -> Callable[[], Awaitable[None]] | None:
+    between_turns = live.state != WORKING and len(live.task.history) > 1
+    if not (skill and skill.on_idle_cancel and between_turns):
+        return None
+    caller = Caller(live.row.caller, frozenset(Origin.load(live.row.origin).scopes))
+    return partial(skill.on_idle_cancel, copy_of(live.task), caller)

@@ -195,8 +195,8 @@ class Turn:
         live.set_status(COMPLETED)
 
     def _end_with(self, error: BaseException) -> None:
-        # A task group wraps what its only failing branch raised.
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        # A task group wraps what its failing branches raised, even if that is all one thing.
+        while isinstance(error, BaseExceptionGroup) and len(set(map(repr, error.exceptions))) == 1:
             error = error.exceptions[0]
         if isinstance(error, TurnEnd):
             try:
