@@ -46,7 +46,7 @@ class Sweeper:
     async def _expire_parked(self, expiry: float) -> int:
         before = _ago(expiry)
         task_ids = await self._upkeep.parked_since(self._agents, before, _BATCH)
-        reason = f"No answer came within {expiry:g} s"
+        reason = f"No answer came within {expiry:.10g} s"
         await asyncio.gather(*(self._canceller.expire(n, before, reason) for n in task_ids))
         return len(task_ids)
 

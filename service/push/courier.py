@@ -7,7 +7,7 @@ the same webhook, and a thousand deliveries cost the store no more commits than 
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from contextlib import suppress
 from functools import partial
 
@@ -19,8 +19,10 @@ from .delivery import Deliverer, Delivery, Window
 
 Key = tuple[str, str]
 
-# Claims share the store with tasks' own commits, and must not crowd them out.
+# Claims share the store with tasks' own commits, and must not crowd them out. Each takes longer
+# the more receivers are behind, so the gap between them also grows with their cost.
 _CLAIM_GAP = 0.01
+_GAP_PER_COST = 4
 _SHARE_OF_ONE_RECEIVER = 8
 _WATCHED_TASKS = 20_000
 _LAST_SAVE_SECONDS = 1
@@ -40,6 +42,8 @@ class Courier:
         """Tasks known to have a webhook. The events of any other are found by the poll."""
         self._wake = asyncio.Event()
         self._claimed_at = self._claim_at = 0.0
+        self._claim_costs: deque[float] = deque([0], maxlen=8)
+        self._gap = _CLAIM_GAP
         self._closing = False
         deliverer.metrics.held.set_function(lambda: len(self._held))
         self._loop = asyncio.create_task(
@@ -65,7 +69,7 @@ class Courier:
             self._watched = dict.fromkeys(list(self._watched)[_WATCHED_TASKS // 2 :])
 
     def _claim_soon(self) -> None:
-        if self._claim_at > (soon := self._claimed_at + _CLAIM_GAP):
+        if self._claim_at > (soon := self._claimed_at + self._gap):
             self._claim_at = soon
             self._wake.set()
 
@@ -83,6 +87,9 @@ class Courier:
             self._claimed_at, self._claim_at = now, now + self._store.poll_interval
             if self._store.lease_holds() and not self._closing:
                 await self._claim()
+                self._claim_costs.append(time.monotonic() - now)
+                # The quickest of late shows the cost, as the others also waited their turn.
+                self._gap = max(_CLAIM_GAP, _GAP_PER_COST * min(self._claim_costs))
 
     async def _advance(self) -> None:
         if asking := list(self._advancing.items()):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -51,6 +52,7 @@ def _is_name(host: str) -> bool:
     return len(host) < 255 and bool(_NAME.fullmatch(host)) and not _ENDS_IN_NUMBER.fullmatch(host)
 
 
+@lru_cache(1024)
 def literal(host: str) -> Address | None:
     """The address that `host` spells, if it is not a name."""
     with suppress(ValueError):
@@ -59,6 +61,7 @@ def literal(host: str) -> Address | None:
     return None
 
 
+@lru_cache(1024)
 def is_public(address: Address) -> bool:
     if isinstance(address, IPv4Address):
         special = address.is_multicast or any(address in network for network in _NOT_PUBLIC)

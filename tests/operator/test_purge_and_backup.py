@@ -42,7 +42,7 @@ async def test_purge_takes_one_callers_tasks_and_stops_those_that_run(two_caller
 @sqlite_only
 async def test_purged_text_is_gone_from_the_files(two_callers, hook, command, store):
     alice, bob = await two_callers(resume_window=0.01)
-    for size in (1, 100, 10_000):
+    for size in (1, 100, 60_000):
         task = await alice.send("hunter2 " * size, skill="ask")
         await create(alice, task, hook.url, token="hunter2")
         for _ in range(10):

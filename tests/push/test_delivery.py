@@ -156,15 +156,26 @@ async def test_dead_receivers_delay_no_other(start, hook, receiver):
 
 
 async def test_a_receiver_that_answers_earns_more_calls_up_to_its_share(start, hook):
-    await hook.stop()
-    wire = await start(push=True, push_timeout=100, push_concurrency=80)
+    queued = asyncio.Event()
+
+    async def answer(call):
+        await (hang(call) if len(hook.calls) > 40 else queued.wait())
+
+    hook.answer = answer
+    wire = await start(push_timeout=100, push_concurrency=80)
     await asyncio.gather(*(wire.send(configuration=inline(hook.url)) for _ in range(60)))
-    hook.answer = lambda call: hang(call) if len(hook.calls) > 40 else 200
-    await hook.start()
+    queued.set()
     await hook.until(lambda: len(hook.calls) == 50)
     await wire.send(configuration=inline(hook.url))
     metrics = (await wire.server.dispatcher.render_metrics()).decode()
     assert "a2ad_webhooks_in_flight 10.0" in metrics
+
+
+async def test_a_receiver_is_found_among_hundreds_that_wait_for_a_retry(start, hook):
+    wire = await start(push_allow=["127.0.0.1", "*.test"], push_backoff=900)
+    urls = [f"http://a{n}.test/" for n in range(150)] + [f"http://localhost:{hook.port}/"]
+    *_, task = [await wire.send(configuration=inline(url)) for url in urls]
+    assert len(await hook.until_state(task)) == 4
 
 
 @sqlite_only
@@ -268,13 +279,20 @@ async def test_nothing_is_sent_without_the_lease(start, hook, monkeypatch):
 
 
 @sqlite_only
-async def test_an_untrusted_certificate_is_sent_nothing(start, receiver):
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
-    impostor = await receiver(ssl=context)
-    wire = await start(push_attempts=1)
-    [webhook] = await settled(wire.server, await wire.send(configuration=inline(impostor.url)))
-    assert "certificate is not trusted" in webhook.error
+async def test_only_a_trusted_certificate_is_sent_anything(spawn, dial, receiver, tmp_path):
+    async def with_certificate_from(authority):
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        authority.issue_cert("127.0.0.1").configure_cert(context)
+        return await receiver(ssl=context)
+
+    (authority := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    trusted, impostor = [await with_certificate_from(each) for each in (authority, trustme.CA())]
+    (tmp_path / "echo.py").write_text(DURABLE_AGENT)
+    server = await spawn("echo.py", "--push-allow=127.0.0.1", env={"SSL_CERT_FILE": "ca.pem"})
+    wire = await dial(server)
+    await wire.send(configuration=inline(impostor.url))
+    await trusted.until_state(await wire.send(configuration=inline(trusted.url)))
+    await eventually(lambda: "certificate is not trusted" in server.log)
     assert not impostor.calls
 
 

@@ -1,7 +1,10 @@
 """Webhooks on SQLite."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from sqlite3 import Connection
+
+import orjson
 
 from a2ad.core.ids import now_ms
 
@@ -12,18 +15,25 @@ _COLUMNS = ", ".join(Webhook._fields)
 _THIS_ONE = "task_id = :task_id AND id = :id"
 _LAST_SEQ = "(SELECT seq FROM tasks WHERE tasks.id = webhooks.task_id)"
 _WAITING = "FROM webhooks INDEXED BY webhooks_due WHERE due_at IS NOT NULL AND held = 0"
+_DUE = "due_at <= :now AND agent IN (SELECT value FROM json_each(:agents))"
 # Hops from one target to the next, so that a dead receiver's long queue costs nothing to pass.
-_TARGETS = f"""
-    WITH RECURSIVE targets (name) AS (
+# Gives the number of hops, and the targets that have waited longest.
+_DUE_TARGETS = f"""
+    WITH RECURSIVE targets (name) AS MATERIALIZED (
         SELECT min(target) {_WAITING} UNION ALL
         SELECT (SELECT min(target) {_WAITING} AND target > name) FROM targets WHERE name NOT NULL
+        LIMIT :hops
     )
-    SELECT name FROM targets WHERE name NOT NULL
+    SELECT (SELECT count(*) FROM targets), json_group_array(name) FROM (
+        SELECT name, (SELECT min(due_at) {_WAITING} AND target = name AND {_DUE}) AS since
+        FROM targets ORDER BY since NULLS LAST LIMIT :most
+    ) WHERE since NOT NULL
 """
 _DUE_FOR_TARGET = f"""
-    SELECT due_at, rowid {_WAITING} AND target = ? AND due_at <= ?
-    AND agent IN (SELECT value FROM json_each(?)) ORDER BY due_at LIMIT ?
+    SELECT due_at, rowid {_WAITING} AND target = :target AND {_DUE} ORDER BY due_at LIMIT :room
 """
+# More would hold up the event loop.
+_FEW_TARGETS = 100
 
 
 def put_webhook(db: Connection, webhook: Webhook, now: int) -> bool:
@@ -61,19 +71,28 @@ class SqliteOutbox:
         await self._db.write(lambda db: db.execute(query, (task_id, webhook_id)))
 
     async def claim(self, limit: int, per_target: int, busy: Mapping[str, int]) -> list[Webhook]:
-        def find(db: Connection) -> list[int]:
-            due = []
-            for (target,) in db.execute(_TARGETS).fetchall():
-                room = max(0, per_target - busy.get(target, 0))
-                due += db.execute(_DUE_FOR_TARGET, (target, now_ms(), self.agents, room)).fetchall()
-            return [rowid for _, rowid in sorted(due)[:limit]]
+        values = {"now": now_ms(), "agents": self.agents, "most": limit + len(busy)}
 
-        if not self._db.read(find):
-            return []
-        take = f"UPDATE webhooks SET held = 1 WHERE rowid = ? RETURNING {_COLUMNS}"
-        return await self._db.write(
-            lambda db: [Webhook._make(db.execute(take, (n,)).fetchall()[0]) for n in find(db)]
-        )
+        def find_targets(db: Connection, hops: int = -1) -> tuple[int, list[str]]:
+            made, names = db.execute(_DUE_TARGETS, {**values, "hops": hops}).fetchone()
+            return made, orjson.loads(names)
+
+        hops, targets = self._db.read(partial(find_targets, hops=_FEW_TARGETS))
+        if hops == _FEW_TARGETS:
+            _, targets = await self._db.read_aside(find_targets)
+        rooms = {name: room for name in targets if (room := per_target - busy.get(name, 0)) > 0}
+
+        def take(db: Connection) -> list[Webhook]:
+            due: list[tuple[int, int]] = []
+            for target, room in rooms.items():
+                due += db.execute(_DUE_FOR_TARGET, {**values, "target": target, "room": room})
+            hold = f"UPDATE webhooks SET held = 1 WHERE rowid = ? RETURNING {_COLUMNS}"
+            return [
+                Webhook._make(db.execute(hold, (rowid,)).fetchall()[0])
+                for _, rowid in sorted(due)[:limit]
+            ]
+
+        return await self._db.write(take) if rooms else []
 
     async def advance(self, webhooks: Sequence[Webhook]) -> list[bool]:
         query = f"UPDATE webhooks SET delivered = :delivered WHERE {_THIS_ONE} AND held = 1"

@@ -1,6 +1,9 @@
 """Housekeeping and operators' queries on SQLite."""
 
-from collections.abc import Collection
+import asyncio
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import accumulate, groupby
 from sqlite3 import Connection
 from typing import Any
 
@@ -12,7 +15,8 @@ from .database import Database, json_list
 
 # `counts` names every range of the listing index, which saves an index by age on the write path.
 _EVERY_TASK = """
-    SELECT id FROM counts CROSS JOIN tasks INDEXED BY tasks_by_state USING (agent, caller, state)
+    SELECT id, size
+    FROM counts CROSS JOIN tasks INDEXED BY tasks_by_state USING (agent, caller, state)
 """
 _OLDER_THAN = f"""
     {_EVERY_TASK} WHERE counts.agent IN (SELECT value FROM json_each(?))
@@ -23,6 +27,9 @@ _BEHIND = "SELECT 1 FROM webhooks WHERE task_id = tasks.id AND delivered <"
 _ALL_DELIVERED = f"NOT EXISTS ({_BEHIND} seq)"
 _LOG_IS_SPENT = f"folded_at < ?2 AND NOT EXISTS ({_BEHIND} folded)"
 _RECEIPTS_AHEAD = 50_000
+_PORTION_BYTES = 4 * 2**20
+# Another process polls for the write lock, and would never find it free.
+_TURN_FOR_OTHERS = 0.01
 
 
 class SqliteUpkeep:
@@ -36,7 +43,7 @@ class SqliteUpkeep:
         return await self._db.read_aside(lambda db: db.execute(query, values).fetchall())
 
     async def _ids(self, query: str, *values: object) -> list[Any]:
-        return [found for (found,) in await self._fetch(query, *values)]
+        return [row[0] for row in await self._fetch(query, *values)]
 
     # Each duty searches without the write lock, since it may have much to pass over. It then
     # checks again under the lock, in few statements, each of which costs a wait for the GIL.
@@ -52,38 +59,50 @@ class SqliteUpkeep:
         return await self._change(query, json_list(expired), now)
 
     async def drop_folded_logs(self, folded_before: int, limit: int) -> int:
-        search = f"SELECT id FROM tasks WHERE {_LOG_IS_SPENT} LIMIT ?1"
-        if not (task_ids := await self._ids(search, limit, folded_before)):
-            return 0
         chosen = f"tasks.id IN {_GIVEN} AND {_LOG_IS_SPENT}"
         covered = (
             "SELECT log.rowid FROM tasks CROSS JOIN log ON task_id = id AND last_seq <= folded"
         )
-        values = (json_list(task_ids), folded_before)
 
-        def drop(db: Connection) -> int:
+        def drop(db: Connection, task_ids: str) -> int:
+            values = (task_ids, folded_before)
             db.execute(f"DELETE FROM log WHERE rowid IN ({covered} WHERE {chosen})", values)
             return db.execute(f"UPDATE tasks SET folded_at = NULL WHERE {chosen}", values).rowcount
 
-        return await self._db.write(drop, aside=True)
+        search = f"SELECT id, size FROM tasks WHERE {_LOG_IS_SPENT} LIMIT ?1"
+        return await self._in_portions(drop, await self._fetch(search, limit, folded_before))
 
     async def delete_finished(self, agents: Collection[str], ended_before: int, limit: int) -> int:
         search = f"{_OLDER_THAN} AND {_ALL_DELIVERED} LIMIT ?"
-        states = json_list(TERMINAL)
-        if not (
-            task_ids := await self._ids(search, json_list(agents), states, ended_before, limit)
-        ):
-            return 0
-        query = f"DELETE FROM tasks WHERE id IN {_GIVEN} AND {_ALL_DELIVERED}"
-        return await self._change(query, json_list(task_ids))
+        found = await self._fetch(
+            search, json_list(agents), json_list(TERMINAL), ended_before, limit
+        )
+        return await self._delete(found, _ALL_DELIVERED)
+
+    async def _delete(self, tasks: list[tuple[str, int]], condition: str = "TRUE") -> int:
+        query = f"DELETE FROM tasks WHERE id IN {_GIVEN} AND {condition}"
+        return await self._in_portions(
+            lambda db, task_ids: db.execute(query, (task_ids,)).rowcount, tasks
+        )
+
+    async def _in_portions(self, change: Callable[..., int], tasks: list[tuple[str, int]]) -> int:
+        """Freed pages are overwritten, so large tasks get transactions of their own."""
+        changed = 0
+        sizes = accumulate(size for _, size in tasks)
+        for _, portion in groupby(zip(tasks, sizes, strict=True), lambda n: n[1] // _PORTION_BYTES):
+            if changed:
+                await asyncio.sleep(_TURN_FOR_OTHERS)
+            ids = json_list([task_id for (task_id, _), _ in portion])
+            changed += await self._db.write(partial(change, task_ids=ids), aside=True)
+        return changed
 
     async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
         query = f"{_OLDER_THAN} LIMIT ?"
         return await self._ids(query, json_list(agents), json_list(PARKED), before, limit)
 
     async def purge(self, caller: str, limit: int) -> int:
-        query = f"DELETE FROM tasks WHERE id IN ({_EVERY_TASK} WHERE counts.caller = ? LIMIT ?)"
-        if (removed := await self._change(query, caller, limit)) < limit:
+        found = await self._fetch(f"{_EVERY_TASK} WHERE counts.caller = ? LIMIT ?", caller, limit)
+        if (removed := await self._delete(found)) < limit:
             await self._db.read_aside(_empty_wal)
         return removed
 
