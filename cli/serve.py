@@ -30,6 +30,8 @@ from .supervisor import supervise
 
 log = logging.getLogger("a2ad")
 
+_SECONDS_TO_EXIT = 2
+
 
 def serve(
     targets: Annotated[
@@ -53,12 +55,19 @@ def serve(
     if worker is None and (settings.workers > 1 or settings.reload):
         raise typer.Exit(uvloop.run(supervise(settings, targets)))
     _tune_process()
-    uvloop.run(_serve(load_agents(targets), settings, worker))
-    if any(thread.name.startswith("a2ad-skill") for thread in threading.enumerate()):
-        # A `def` skill's thread cannot be stopped, and Python would wait for it without end.
-        watchdog = threading.Timer(2, os._exit, [0])
-        watchdog.daemon = True
-        watchdog.start()
+    agents = load_agents(targets)
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        loop = runner.get_loop()
+        serving = loop.create_task(_serve(agents, settings, worker))
+        while not serving.done():
+            # asyncio lets `sys.exit()` in any task stop the loop. A skill's fails only that skill.
+            with suppress(SystemExit):
+                loop.run_until_complete(serving)
+        serving.result()
+        # A skill's thread cannot be stopped, and Python would wait for it without end.
+        last_resort = threading.Timer(_SECONDS_TO_EXIT, os._exit, [0])
+        last_resort.daemon = True
+        last_resort.start()
 
 
 def _tune_process() -> None:

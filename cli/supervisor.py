@@ -24,11 +24,13 @@ class Worker:
         self._command = [sys.executable, "-m", "a2ad", *sys.argv[1:], *arguments]
         self.process: Process | None = None
 
-    async def run(self) -> int:
+    async def run(self, cancelled: asyncio.Event) -> int:
         # In a session of its own, so that Ctrl-C reaches it once, through the supervisor.
         self.process = await asyncio.create_subprocess_exec(
             *self._command, stdin=PIPE, start_new_session=True
         )
+        if cancelled.is_set():
+            self.terminate()
         return await self.process.wait()
 
     def terminate(self) -> None:
@@ -75,7 +77,7 @@ class Supervisor:
         first_start = time.monotonic()
         while not self._stopping.is_set():
             restart = self._restart
-            code = await worker.run()
+            code = await worker.run(restart)
             if restart.is_set():
                 continue
             if self._reloads:

@@ -5,6 +5,8 @@ No I/O and no clock: the same events always give the same task.
 
 from a2ad.generated import a2a_pb2 as pb
 
+from .wire import copy_of
+
 SUBMITTED = pb.TASK_STATE_SUBMITTED
 WORKING = pb.TASK_STATE_WORKING
 INPUT_REQUIRED = pb.TASK_STATE_INPUT_REQUIRED
@@ -61,9 +63,11 @@ class Fold:
             if status.state in PARKED and status.HasField("message"):
                 self.task.history.append(status.message)
         elif kind == "task":
-            task = pb.Task()
-            task.CopyFrom(event.task)
-            self._start_from(task)
+            self._start_from(copy_of(event.task))
+
+    def parts_of(self, artifact_id: str) -> list[pb.Part]:
+        artifact = self._artifacts.get(artifact_id)
+        return artifact.parts[:] if artifact else []
 
     def _add_chunk(self, update: pb.TaskArtifactUpdateEvent) -> None:
         chunk = update.artifact

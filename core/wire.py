@@ -1,4 +1,4 @@
-"""Parsing protobuf bytes, with an error that names the field at fault."""
+"""Protobuf messages: copying one, and parsing one with an error that names the field at fault."""
 
 from itertools import islice
 from typing import Any, TypeVar
@@ -16,6 +16,12 @@ M = TypeVar("M", bound=Message)
 
 # Finding the culprit costs Python time for each field, so it is given up on in a huge message.
 _MOST_FIELDS = 2000
+
+
+def copy_of(message: M) -> M:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
 
 
 def parse(kind: type[M], wire: bytes) -> M:

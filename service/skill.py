@@ -36,7 +36,7 @@ class SkillOptions(TypedDict, total=False):
     """May be replayed from the top: it resumes after a crash, and can step, ask and delegate."""
     task: bool
     """False replies with a direct message and stores nothing."""
-    timeout: float
+    timeout: float | None
     """Seconds of running, in all turns together, after which the task fails."""
     scopes: Sequence[str]
     """What a caller must hold."""
@@ -92,7 +92,8 @@ class Skill:
         skill = cls(
             function=function,
             declares_output_modes="output_modes" in options,
-            is_async=is_async(function),
+            # A plain decorator around a durable skill is taken to hand its coroutine on.
+            is_async=is_async(inspect.unwrap(function) if options.get("durable") else function),
             input_model=input_model,
             output_type=output_type,
             output_schema=output_type.json_schema(mode="serialization") if output_type else None,
@@ -150,7 +151,7 @@ def _check_options(function: Callable[..., Any], options: SkillOptions) -> None:
             raise TypeError(f"@agent.skill has no option {name!r}; it has {known}")
         if isinstance(value, str) and SkillOptions.__annotations__[name] == Sequence[str]:
             raise TypeError(f"{name} takes a list, such as [{value!r}]")
-    if options.get("timeout", 1) <= 0:
+    if (timeout := options.get("timeout")) is not None and timeout <= 0:
         raise ValueError("timeout must be a positive number of seconds")
 
 
@@ -166,6 +167,8 @@ def _read_signature(
         model = resolve_annotation(function, parameters[1].annotation)
         if _is_model(model) and _all_optional(parameters[2:]):
             return model, returns
+        if _is_model_shaped(model):
+            raise TypeError(f"the input of skill {skill_id!r} must be one model, not {model}")
     if not parameters or not _all_optional(parameters[1:]):
         raise TypeError(f"skill {skill_id!r} must take `run`, and may take one pydantic model")
     return None, returns
@@ -197,8 +200,10 @@ def _is_model(annotation: Any) -> bool:
 def _is_model_shaped(annotation: Any) -> bool:
     """A model, or lists, dicts and unions of nothing but models."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _is_model_shaped(arguments[0])
     if origin in (list, dict):
-        return _is_model_shaped(arguments[-1])
+        return bool(arguments) and _is_model_shaped(arguments[-1])
     if origin in (typing.Union, types.UnionType):
         return all(_is_model_shaped(one) for one in arguments if one is not type(None))
     return origin is None and _is_model(annotation)

@@ -10,12 +10,12 @@ from typing import Any
 from a2ad.core import legacy, values
 from a2ad.core.lifecycle import AUTH_REQUIRED, INPUT_REQUIRED
 from a2ad.core.parts import TEXT
+from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
 
 from ..agent import Agent, Extension
 from ..call import Caller
 from ..engine.live import LiveTask
-from ..engine.reading import copy_of
 from ..engine.records import digest_of
 from ..outcomes import Failed
 from ..run import Run, turn_of

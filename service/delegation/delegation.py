@@ -65,7 +65,6 @@ class Delegation:
         self._parts = parts
         self._options = options
         self._headers = headers | child.credentials
-        self._branch = journal.branch
         self._step = Step(key, current_step.get())
         self._holding = False
         self._mirror: Mirror | None = None
@@ -84,6 +83,8 @@ class Delegation:
             await asyncio.sleep(2 * child.outcome["abandoned_after"] + 1)
             gone = pb.Task(id=child.task_id, status=pb.TaskStatus(state=pb.TASK_STATE_CANCELED))
             return outcome.of_task(Task(gone))
+        else:
+            await self._journal.take_turn(self._key)
         return child.outcome
 
     async def _work(self) -> dict[str, Any]:
@@ -127,8 +128,9 @@ class Delegation:
 
     def _save(self) -> None:
         self._children[self._key] = self._child
-        self._journal.passed(self._branch)
-        self._journal.record(self._key, {"child": self._child.dump()})
+        ended = self._child.outcome
+        settled = ended is not None and "abandoned_after" not in ended
+        self._journal.record(self._key, {"child": self._child.dump()}, settled=settled)
 
     # While a message is on its way, the turn neither parks nor is handed over.
 

@@ -7,9 +7,9 @@ from typing import Any
 from a2ad import client
 from a2ad.client import State, Task, TaskError, TaskFailed
 from a2ad.core.errors import BY_REASON, A2AError
+from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
 
-from ..engine.reading import copy_of
 from ..outcomes import Failed
 
 _HOP_LIMIT = "Delegation stopped at the limit of {} hops: the agents may be calling in a circle"

@@ -23,7 +23,11 @@ def chunk_event(live: LiveTask, artifact_id: str, parts: Sequence[pb.Part]) -> p
 
 
 class ArtifactWriter:
-    """From `run.artifact`. On a replay, one that was closed stands; one cut off starts over."""
+    """From `run.artifact`.
+
+    On a replay, one that was closed stands and one that was cut off starts over. One that was open
+    when the task parked goes on from there, as long as the same chunks are written again.
+    """
 
     def __init__(self, journal: Journal, header: pb.Artifact, media_type: str) -> None:
         self._journal = journal
@@ -31,17 +35,25 @@ class ArtifactWriter:
         self._media_type = media_type
         self._key = ""
         self._after_bytes = False
+        self._started = False
         self._last: Event | None = None
+        self._stored: Sequence[pb.Part] = ()
+        self._repeated = 0
 
     async def __aenter__(self) -> Self:
         if self._key:
             raise RuntimeError(f"artifact {self._header.name!r} has been opened before")
-        self._key, record = await self._journal.next_entry("artifact", self._header.name)
-        self._stands = record is not None
+        journal = self._journal
+        self._key, record = await journal.next_entry("artifact", self._header.name)
         self._id = public_id(self._key)
-        self._branch = self._journal.branch
+        self._stands = bool(record and record["closed"])
+        if record:
+            await journal.take_turn(self._key)
+            if not self._stands:
+                self._stored = journal.live.parts_of(self._id)
+        self._order = record["order"] if record else journal.place_in_order()
         self._opened_in = current_step.get()
-        self._journal.open_artifacts[self._key] = self
+        journal.open_artifacts[self._key] = self
         return self
 
     async def write(self, chunk: Any) -> None:
@@ -58,21 +70,51 @@ class ArtifactWriter:
         journal, live = self._journal, self._journal.live
         if self._key not in journal.open_artifacts:
             raise RuntimeError("write to an artifact inside `async with run.artifact(...)`")
+        if live.closed:
+            await journal.wait_for_stop()
         if self._stands:
             return
         # Pausing before the chunk, not after it, lets the closing mark catch the last one.
         if live.must_pause():
             await live.flushed()
-        event = chunk_event(live, self._id, parts)
-        if self._last:
-            event.artifact_update.append = True
+        if self._stored and self._stored[self._repeated : self._repeated + len(parts)] == parts:
+            self._repeated += len(parts)
         else:
-            event.artifact_update.artifact.MergeFrom(self._header)
-        self._last = live.emit(event)
+            if self._stored:
+                self._end_of_repeats()
+            self._emit(parts)
         step = current_step.get()
         while step and step is not self._opened_in:
             step.chunks.append((self._key, parts))
             step = step.parent
+
+    def _end_of_repeats(self) -> None:
+        stored, self._stored = self._stored, ()
+        if self._repeated == len(stored):
+            self._started = True
+        elif self._repeated:
+            self._emit(stored[: self._repeated])
+
+    def _emit(self, parts: Sequence[pb.Part], *, last: bool = False) -> None:
+        live = self._journal.live
+        event = chunk_event(live, self._id, parts)
+        update = event.artifact_update
+        if self._started:
+            update.append = True
+        else:
+            update.artifact.MergeFrom(self._header)
+        if last:
+            update.last_chunk = True
+        self._last = live.emit(event)
+        self._started = True
+
+    def pause(self) -> None:
+        """The task is parking with this artifact open."""
+        if not self._stands:
+            self._record(closed=False)
+
+    def _record(self, *, closed: bool) -> None:
+        self._journal.record(self._key, {"closed": closed}, settled=True, order=self._order)
 
     async def __aexit__(
         self,
@@ -84,15 +126,15 @@ class ArtifactWriter:
         del journal.open_artifacts[self._key]
         if error is not None:
             return
-        if self._last:
+        if self._stored:
+            self._end_of_repeats()
+        if self._started:
             live.check_room()
-            if live.is_gathering(self._last):
+            if self._last and live.is_gathering(self._last):
                 self._last.message.artifact_update.last_chunk = True
                 self._last.wire = self._last.message.SerializeToString()
             else:
-                marker = chunk_event(live, self._id, [pb.Part(text="")])
-                marker.artifact_update.append = marker.artifact_update.last_chunk = True
-                live.emit(marker)
+                self._emit([pb.Part(text="")], last=True)
             if journal.durable:
-                journal.record(self._key, {"artifact": self._header.name}, self._branch)
+                self._record(closed=True)
         journal.passed(self._key)

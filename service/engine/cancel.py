@@ -7,6 +7,7 @@ from functools import partial
 from a2ad.core.errors import TaskNotCancelable
 from a2ad.core.lifecycle import ACTIVE, CANCELED, PARKED, TERMINAL, WORKING, state_name
 from a2ad.core.parts import to_parts
+from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
 
 from ..call import Caller
@@ -16,7 +17,6 @@ from .committer import Committer
 from .events import restore
 from .live import LiveTask
 from .origin import Origin
-from .reading import copy_of
 from .scheduler import Scheduler
 
 # How long a cancel's reply waits for the task's children to be cancelled too.

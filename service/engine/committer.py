@@ -40,12 +40,16 @@ class Committer:
         self.idle.clear()
 
     async def run(self) -> None:
-        while True:
-            await self._has_work.wait()
-            while self._waiting:
-                await self._commit(self._take())
-            self._has_work.clear()
-            self.idle.set()
+        try:
+            while True:
+                await self._has_work.wait()
+                while self._waiting:
+                    await self._commit(self._take())
+                self._has_work.clear()
+                self.idle.set()
+        except Exception:
+            self.failing = True
+            log.critical("Nothing more can be committed: restart the server", exc_info=True)
 
     def _take(self) -> Batch:
         batch: Batch = []

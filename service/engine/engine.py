@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing, suppress
 
-from a2ad.core.errors import Unavailable, UnsupportedOperation, invalid
+from a2ad.core.errors import UnsupportedOperation, invalid
 from a2ad.core.extensions import LAST_EVENT_ID
 from a2ad.core.lifecycle import ACTIVE, AT_REST, SUBMITTED, TERMINAL, state_name
 from a2ad.generated import a2a_pb2 as pb
@@ -22,7 +22,7 @@ from .listing import list_tasks
 from .live import LiveTask
 from .patience import despite_cancellation
 from .reading import trim_history
-from .scheduler import Scheduler
+from .scheduler import Scheduler, shutting_down
 from .sweeper import Sweeper
 from .watcher import Watcher
 
@@ -67,14 +67,14 @@ class Engine:
         await self.scheduler.drain(grace)
         with suppress(TimeoutError):
             await asyncio.wait_for(self.committer.idle.wait(), _LAST_COMMIT_SECONDS)
-        self.feeds.close(Unavailable("The server is shutting down; try again", retry_after=0.1))
+        self.feeds.close(shutting_down())
 
     async def close(self) -> None:
         """Stop at once. What has not been drained is left as a crash would leave it."""
         for loop in self._loops:
             loop.cancel()
         await asyncio.gather(*self._loops, return_exceptions=True)
-        self.feeds.close(Unavailable("The server has stopped; try again", retry_after=0.1))
+        self.feeds.close(shutting_down())
         await self.scheduler.close()
 
     def _written(self, write: Write, events: list[Event]) -> None:

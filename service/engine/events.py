@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from a2ad.core.lifecycle import Fold
@@ -11,6 +12,8 @@ from ..store.contract import Segment, StoredTask
 
 # Folding more events than this would hold up the event loop.
 _LONG_LOG = 1000
+# Not the loop's default executor, which skills can fill.
+_FOLDER = ThreadPoolExecutor(1, "a2ad-fold")
 
 
 class Event:
@@ -77,5 +80,5 @@ def _restore(stored: StoredTask) -> Fold:
 
 async def restore(stored: StoredTask) -> Fold:
     if stored.row.seq - stored.row.folded > _LONG_LOG:
-        return await asyncio.to_thread(_restore, stored)
+        return await asyncio.get_running_loop().run_in_executor(_FOLDER, _restore, stored)
     return _restore(stored)

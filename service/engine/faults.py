@@ -4,6 +4,7 @@ import logging
 import secrets
 import traceback
 
+from ..outcomes import TurnEnd
 from ..store.contract import Failure
 
 log = logging.getLogger("a2ad.skill")
@@ -22,3 +23,12 @@ def failure(cause: str, detail: str) -> Failure:
     # Any store can keep it: bounded, valid Unicode, and without NUL.
     text = detail[-8000:].encode(errors="backslashreplace").decode()
     return Failure(cause, text.replace("\0", "\\0"))
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    """A task group wraps what its failing branches raised, even if they all say the same."""
+    while isinstance(error, BaseExceptionGroup):
+        if len({type(e) if isinstance(e, TurnEnd) else repr(e) for e in error.exceptions}) > 1:
+            break
+        error = error.exceptions[0]
+    return error

@@ -24,7 +24,6 @@ class EventStream:
     def __init__(self, opening: list[Event], cursor: int, until: Collection[int] = ()) -> None:
         """Yields `opening`, then, once fed, the events after `cursor` up to a state in `until`."""
         self.first_seq = opening[0].seq if opening else cursor + 1
-        self.task_id = ""
         self.on_close: list[Callable[[], None]] = []
         self._ready = opening
         self._ready_bytes = 0

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from a2ad.core.errors import A2AError, Unavailable, UnsupportedOperation, invalid
+from a2ad.core.errors import A2AError, UnsupportedOperation, invalid
 from a2ad.core.ids import new_id, now_ms
-from a2ad.core.lifecycle import ACTIVE, AUTH_REQUIRED, PARKED, SUBMITTED, WORKING, state_name
+from a2ad.core.lifecycle import ACTIVE, AUTH_REQUIRED, PARKED, SUBMITTED, state_name
 from a2ad.generated import a2a_pb2 as pb
 
 from .. import routing
@@ -21,7 +21,7 @@ from .committer import Committer
 from .events import Event
 from .live import LiveTask
 from .origin import Origin
-from .scheduler import Scheduler
+from .scheduler import Scheduler, shutting_down
 from .turn import FirstInput
 
 PermitTask = Callable[[Agent, Caller], Awaitable[AbstractContextManager[None]]]
@@ -95,8 +95,14 @@ class Intake:
         else:
             skill = routing.choose_skill(send.agent, skill_id, message, send.call.caller)
             receipt = self._receipt(send, skill.id)
-        _check_caller(send, skill)
-        arguments = skill.read_arguments(message)
+        try:
+            _check_caller(send, skill)
+            arguments = skill.read_arguments(message)
+        except A2AError:
+            # What was valid when it was accepted need not be valid now.
+            if repeat := await self._find_repeat(receipt):
+                return repeat
+            raise
         if not skill.task:
             return await taskless.reply(skill, self._input(send), arguments, self._threads)
         return await self._once(send, receipt, self._create, skill, arguments)
@@ -184,7 +190,11 @@ class Intake:
         stored = _with_ids(message, row.id, row.context_id)
         self._check_size(row.size + len(stored))
         live = LiveTask(self._committer, row, fold)
-        _note_call(live, send, receipt, _origin(send))
+        origin = _origin(send)
+        if skill.durable:
+            # A replay sees the first call's wishes, with this call's rights and trace.
+            origin = Origin.load(row.origin)._replace(scopes=origin.scopes, trace=origin.trace)
+        _note_call(live, send, receipt, origin)
         if row.state == AUTH_REQUIRED:
             live.record(records.secret_answer(fold.task.status.message.message_id), stored)
         else:
@@ -201,7 +211,7 @@ class Intake:
         """Whether there is room to run one more; if not, there is room to queue it."""
         scheduler = self._scheduler
         if scheduler.draining:
-            raise Unavailable("The server is shutting down; try again", retry_after=0.1)
+            raise shutting_down()
         if self._committer.failing or not self._store.lease_holds():
             raise StoreUnavailable
         if scheduler.can_start_at_once():
@@ -217,7 +227,6 @@ class Intake:
         self, live: LiveTask, skill: Skill, starts: bool, first: FirstInput | None = None
     ) -> bool:
         if starts:
-            live.set_status(WORKING)
             self._scheduler.start(live, skill, first)
         else:
             self._scheduler.queue(live)

@@ -1,33 +1,44 @@
 """What lets a skill be replayed: keys that are the same on every run, and records under them.
 
-A step, a question or an artifact is keyed by its task, the step it is in, its name and its
-occurrence. Each record also notes what its branch had just done, so that concurrent branches that
-use one name in turn get their own records back even if a replay runs them in another order.
+A step, a question, an artifact or a child is keyed by its task, the step it is in, its name and its
+occurrence. The journal also knows which steps are in flight, so that a turn can end between them.
 """
 
 import asyncio
 import hashlib
 import json
 import logging
-from collections import Counter
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from a2ad.core.ids import new_id
 from a2ad.generated import a2a_pb2 as pb
 
 from .live import LiveTask
 from .records import digest_of
+from .replay_order import ReplayOrder
 
 if TYPE_CHECKING:
     from .artifacts import ArtifactWriter
 
 log = logging.getLogger("a2ad.engine")
 
-# Enough turns of the event loop for other branches to get through nested gathers and task groups.
-_TURNS_TO_SETTLE = 20
+Record = dict[str, Any]
+
+_TOP = "top."
+_INNER = "in."
+# A replay waits for other branches about as long as its own entry first took, within these bounds.
+_LEAST_PATIENCE = 0.1
+_MOST_PATIENCE = 5
+_ENTRIES_PER_YIELD = 100
+# A skill that swallows this many cancellations is not going to stop, and is left asleep.
+_MOST_REFUSALS = 100
 
 
 @dataclass(eq=False)
@@ -39,9 +50,15 @@ class Step:
     chunks: list[tuple[str, list[pb.Part]]] = field(default_factory=list)
     """What it wrote to artifacts opened outside it, which a replay must write again."""
 
-    @property
-    def outermost(self) -> "Step":
-        return self.parent.outermost if self.parent else self
+
+class _Taken(NamedTuple):
+    """An entry that this run has reached."""
+
+    scope: str
+    call: str
+    """Its name and arguments, digested."""
+    in_branch: bool
+    at: float
 
 
 current_step: ContextVar[Step | None] = ContextVar("a2ad_step", default=None)
@@ -55,24 +72,44 @@ class Journal:
         records: Mapping[str, bytes],
         answer_to: Callable[[str], pb.Message | None],
         *,
+        main: "asyncio.Task[Any] | None",
         lease_holds: Callable[[], bool],
         durable: bool,
     ) -> None:
         self.live = live
+        self.durable = durable
         self.open_artifacts: dict[str, ArtifactWriter] = {}
         self.step_names_in_flight: set[tuple[Step | None, str]] = set()
-        self._records = records
         self._answer_to = answer_to
+        self._main = main
         self._lease_holds = lease_holds
-        self.durable = durable
         # Each turn of a plain skill is new work, so its keys are too.
         self._root = live.row.id if durable else f"{live.row.id}:{live.seq}"
         self._occurrences: Counter[tuple[str, str, str]] = Counter()
-        self._unreplayed = {key for key in records if key.startswith("top.")}
+        self._taken: dict[str, _Taken] = {}
+        self._read(records)
         self._caught_up = False
         self._busy: dict[Step, asyncio.Task[Any] | None] = {}
         self._ending: Callable[[], None] | None = None
+        self._holding_steps = False
         self._stopped = asyncio.Event()
+        self._refusals = 0
+
+    def _read(self, stored: Mapping[str, bytes]) -> None:
+        entries = ((k, json.loads(v)) for k, v in stored.items() if k.startswith((_TOP, _INNER)))
+        self._records: dict[str, Record] = dict(sorted(entries, key=lambda e: e[1]["order"]))
+        self._unreplayed = {key for key in self._records if key.startswith(_TOP)}
+        self._order = count(max((r["order"] + 1 for r in self._records.values()), default=0))
+        self._keys_by_call: dict[str, deque[str]] = defaultdict(deque)
+        in_order: dict[str, list[str]] = defaultdict(list)
+        concurrent = set()
+        for key, record in self._records.items():
+            self._keys_by_call[record["call"]].append(key)
+            if record["settled"]:
+                in_order[record["scope"]].append(key)
+            if record["in_branch"]:
+                concurrent.add(record["scope"])
+        self._replay_orders = {scope: ReplayOrder(in_order[scope]) for scope in concurrent}
 
     @property
     def replaying(self) -> bool:
@@ -81,27 +118,43 @@ class Journal:
 
     # Keys and records
 
-    async def next_entry(self, kind: str, name: str) -> tuple[str, dict[str, Any] | None]:
+    async def next_entry(
+        self, kind: str, name: str, arguments: str = ""
+    ) -> tuple[str, Record | None]:
         """The key of this occurrence, and its record if an earlier run made one."""
-        step = current_step.get()
-        counter = (step.key if step else self._root, kind, name)
-        quiet_turns = 0
-        while True:
-            if self.live.closed:
-                raise asyncio.CancelledError
-            key = _key("in" if step else "top", counter, self._occurrences[counter])
-            record = json.loads(self._records[key]) if key in self._records else None
-            mine = record is None or record["after"] == self.branch
-            if mine or quiet_turns == _TURNS_TO_SETTLE:
-                break
-            # Another branch made this record: let it come for it. If none does, the code changed.
-            unreplayed = len(self._unreplayed)
+        if self._records and len(self._taken) % _ENTRIES_PER_YIELD == _ENTRIES_PER_YIELD - 1:
             await asyncio.sleep(0)
-            quiet_turns = quiet_turns + 1 if unreplayed == len(self._unreplayed) else 0
-        self._occurrences[counter] += 1
-        if record is not None:
-            self._unreplayed.discard(key)
-        return key, record
+        if self.live.closed:
+            await self.wait_for_stop()
+        step = current_step.get()
+        scope, level = (step.key, _INNER) if step else ("", _TOP)
+        slot = (scope or self._root, kind, name)
+        while (key := f"{level}{kind}.{_digest(slot, self._occurrences[slot])}") in self._taken:
+            self._occurrences[slot] += 1
+        call = _digest(slot, arguments)[:12]
+        if key in self._records and self._records[key]["call"] != call:
+            key = self._recorded_with(call, name) or key
+        in_branch = asyncio.current_task() is not self._main
+        self._taken[key] = _Taken(scope, call, in_branch, time.monotonic())
+        self._unreplayed.discard(key)
+        return key, self._records.get(key)
+
+    def _recorded_with(self, call: str, name: str) -> str | None:
+        """The calls of one name have come in another order: go by their arguments."""
+        keys = self._keys_by_call[call]
+        while keys:
+            if (key := keys.popleft()) not in self._taken:
+                return key
+        log.warning(
+            "Step %r has other arguments than when it was recorded; its record stands", name
+        )
+        return None
+
+    async def take_turn(self, key: str) -> None:
+        """Let the entries of other branches that were settled before this one be replayed first."""
+        if order := self._replay_orders.get(self._taken[key].scope):
+            took = self._records[key]["took"] if key in self._records else 0
+            await order.take_turn(key, min(_LEAST_PATIENCE + took, _MOST_PATIENCE))
 
     @property
     def branch(self) -> str:
@@ -109,16 +162,25 @@ class Journal:
         return _last_in_branch.get()
 
     def passed(self, key: str) -> None:
-        """This branch has got past the entry, whether by running or by replaying it."""
         _last_in_branch.set(key)
 
-    def record(self, key: str, record: Mapping[str, Any], branch: str | None = None) -> None:
+    def place_in_order(self) -> int:
+        return next(self._order)
+
+    def record(
+        self, key: str, record: Mapping[str, Any], *, settled: bool, order: int | None = None
+    ) -> None:
         """Commits with, or after, everything written so far. Counts as progress.
 
-        `branch` is what `self.branch` was when the key was taken, if it has moved on since.
+        A replay must `take_turn` for an entry that is `settled`. Its place is `order`, or now.
         """
-        after = self.branch if branch is None else branch
-        value = json.dumps({**record, "after": after}).encode()
+        scope, call, in_branch, at = self._taken[key]
+        about = {"scope": scope, "call": call, "in_branch": in_branch, "settled": settled}
+        when = {
+            "order": self.place_in_order() if order is None else order,
+            "took": time.monotonic() - at,
+        }
+        value = json.dumps({**record, **about, **when}).encode()
         self.live.check_room(len(value))
         self.live.record(key, value)
         self.live.crashes = 0
@@ -126,25 +188,28 @@ class Journal:
     async def committed(self) -> None:
         await self.live.flushed()
         if self.live.closed:
-            raise asyncio.CancelledError
+            await self.wait_for_stop()
 
     # Steps in flight, and ending the turn between them
 
     async def begin(self, step: Step) -> None:
-        if not self._lease_holds():
+        if not (self.live.closed or self._lease_holds()):
             self.live.release()
-        if self.live.closed or (self._ending and not step.parent):
+        if self.live.closed or (self._holding_steps and not step.parent):
             await self.wait_for_stop()
         self._caught_up = True
-        if not step.parent:
-            self._busy[step] = asyncio.current_task()
+        self._busy[step] = asyncio.current_task()
 
     def end(self, step: Step) -> None:
         self._busy.pop(step, None)
         self._end_if_idle()
 
-    def end_turn(self, ending: Callable[[], None]) -> None:
-        """Start no more steps, and call `ending` once those in flight are recorded."""
+    def hand_over(self) -> None:
+        """Start no more steps, and let the task go once those in flight are recorded."""
+        self._holding_steps = True
+        self._end_turn(self.live.release)
+
+    def _end_turn(self, ending: Callable[[], None]) -> None:
         self._ending = self._ending or ending
         self._end_if_idle()
 
@@ -153,9 +218,16 @@ class Journal:
             self._ending()
 
     async def wait_for_stop(self) -> NoReturn:
+        """Hold this branch until the turn has ended, then unwind it."""
+        # Being held is not the skill's doing, so its own timeouts must not fire on that account.
+        while not self.live.closed:
+            with suppress(asyncio.CancelledError):
+                await self._stopped.wait()
+        self._refusals += 1
+        if self._refusals > _MOST_REFUSALS + len(self._taken):
+            await asyncio.Event().wait()
         # The turn's own cancellation must arrive here, not in the skill's clean-up code.
         await asyncio.sleep(0)
-        await self._stopped.wait()
         raise asyncio.CancelledError
 
     def stop(self, main: "asyncio.Task[Any] | None") -> None:
@@ -171,30 +243,34 @@ class Journal:
         """The recorded answer to exactly this question; failing that, park the task with it."""
         key, record = await self.next_entry("ask", digest_of(pb.Message(parts=parts), state).hex())
         if record and (answer := self._answer_to(record["question"])):
+            await self.take_turn(key)
             self.passed(key)
             return answer
-        question_id = new_id()
         self.live.check_room(sum(part.ByteSize() for part in parts))
-        entry = json.dumps({"question": question_id, "after": self.branch}).encode()
+        order = self.place_in_order()
 
         def park() -> None:
-            if any(other.startswith("top.ask.") for other in self._unreplayed):
+            if any(other.startswith(f"{_TOP}ask.") for other in self._unreplayed):
                 log.warning(
                     "Task %s asks anew: its replay did not repeat a question that was answered",
                     self.live.row.id,
                 )
-            self.live.record(key, entry)
+            question_id = new_id()
+            self.record(key, {"question": question_id}, settled=True, order=order)
+            for writer in self.open_artifacts.values():
+                writer.pause()
             self.live.set_status(state, parts, question_id)
 
-        if step := current_step.get():
-            self._busy.pop(step.outermost, None)
-        self.end_turn(park)
+        step = current_step.get()
+        while step:
+            self._busy.pop(step, None)
+            step = step.parent
+        self._end_turn(park)
         return await self.wait_for_stop()
 
 
-def _key(level: str, counter: tuple[str, str, str], occurrence: int) -> str:
-    digest = hashlib.sha256(ascii((counter, occurrence)).encode()).hexdigest()
-    return f"{level}.{counter[1]}.{digest[:32]}"
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
 def public_id(key: str) -> str:

@@ -14,6 +14,7 @@ from typing import Protocol
 from a2ad.core.extensions import SKILL_ID
 from a2ad.core.ids import new_id, now_ms
 from a2ad.core.lifecycle import AT_REST, FAILED, MOVES, PARKED, SUBMITTED, WORKING, Fold
+from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
 
 from ..outcomes import Failed
@@ -80,7 +81,7 @@ class LiveTask:
         self.gathering: Changes | None = None
         self._writing: Changes | None = None
         self._done_waiters: list[asyncio.Future[None]] = []
-        self._clock_start = time.monotonic() - row.worked
+        self._clock_start = 0.0
         self._hogging_since = 0.0
 
     @classmethod
@@ -113,9 +114,15 @@ class LiveTask:
     def task(self) -> pb.Task:
         return self._fold.task
 
+    def parts_of(self, artifact_id: str) -> list[pb.Part]:
+        return self._fold.parts_of(artifact_id)
+
+    def start_clock(self) -> None:
+        self._clock_start = time.monotonic() - self.row.worked
+
     @property
     def worked(self) -> float:
-        return time.monotonic() - self._clock_start
+        return time.monotonic() - self._clock_start if self._clock_start else self.row.worked
 
     # Gathering changes
 
@@ -287,9 +294,7 @@ class LiveTask:
         gap = _FOLD_AFTER_EVENTS + (folded // 8 if self.state in PARKED else 0)
         if self.seq - folded <= gap or self.size > self.seq * _FOLD_BELOW_MEAN_BYTES:
             return None
-        task = pb.Task()
-        task.CopyFrom(self.task)
-        fold = Fold(task)
+        fold = Fold(copy_of(self.task))
         fold_in(fold, [event.message for event in changes.events], changes.message)
         return fold.task.SerializeToString()
 

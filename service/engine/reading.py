@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from a2ad.core.errors import TaskNotFound, quoted
 from a2ad.core.lifecycle import STATES, Fold
+from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
 
 from ..store.contract import Store, TaskFilter, TaskRow
@@ -16,12 +17,6 @@ REPLY_BYTES = 4 * 2**20 - 4096
 
 def not_found(task_id: str) -> TaskNotFound:
     return TaskNotFound(f"There is no task {quoted(task_id)}", metadata={"taskId": task_id})
-
-
-def copy_of(task: pb.Task) -> pb.Task:
-    copy = pb.Task()
-    copy.CopyFrom(task)
-    return copy
 
 
 def trim_history(task: pb.Task, length: int | None, size_bound: int) -> None:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from a2ad.core.errors import ResourceExhausted
-from a2ad.core.lifecycle import SUBMITTED, WORKING
+from a2ad.core.errors import ResourceExhausted, Unavailable
+from a2ad.core.lifecycle import SUBMITTED
 from a2ad.core.parts import to_parts
 
 from ..agent import Agent
@@ -32,6 +32,13 @@ log = logging.getLogger("a2ad.engine")
 _FATAL_CRASHES = SUSPECT_CRASHES + 2
 _CLAIM_BATCH = 64
 _CLAIM_INTERVAL = 0.25
+_NOT_RUN_AGAIN = (
+    "The skill is not durable, so it was not run again; some of its work may have been done."
+)
+
+
+def shutting_down() -> Unavailable:
+    return Unavailable("The server is shutting down; try again", retry_after=0.1)
 
 
 class Scheduler:
@@ -148,13 +155,21 @@ class Scheduler:
                     self.backlog = max(0, self.backlog - len(rows))
                     for stored in await patiently(partial(self._store.load, list(revisions))):
                         if stored.row.revision == revisions[stored.row.id]:
-                            await self._resume(stored)
+                            await self._resume_or_revoke(stored)
                 if len(rows) < room:
                     self._queue_is_first = False
                     break
             if time.monotonic() - self._counted_at > _CLAIM_INTERVAL / 2:
                 self._counted_at = time.monotonic()
                 self.backlog = await self._store.count_unowned()
+
+    async def _resume_or_revoke(self, stored: StoredTask) -> None:
+        """One task that cannot be read must not leave those claimed with it without a runner."""
+        try:
+            await self._resume(stored)
+        except Exception:
+            log.exception("Task %s cannot be resumed", stored.row.id)
+            await patiently(partial(self._store.revoke, stored.row.id))
 
     async def _resume(self, stored: StoredTask) -> None:
         row = stored.row
@@ -167,14 +182,12 @@ class Scheduler:
         elif not self._has_room():
             live.release()  # New work took the room while the claim was on its way.
         elif row.state == SUBMITTED:
-            live.set_status(WORKING)
             self.start(live, skill)
         elif not skill.durable:
             await self._give_up(
                 live,
                 "server stopped",
-                "The server stopped while it was working on this task. The skill is not durable, "
-                "so it was not run again; some of its work may have been done.",
+                f"The server stopped while it was working on this task. {_NOT_RUN_AGAIN}",
             )
         elif row.crashes >= _FATAL_CRASHES:
             await self._give_up(
@@ -192,10 +205,10 @@ class Scheduler:
 
     # Letting go
 
-    def release_durable(self) -> None:
+    def release_movable(self) -> None:
         """Stop at once whatever another node could start to run too."""
         for turn in list(self._turns):
-            if turn.skill.durable and not turn.live.closed:
+            if turn.can_move and not turn.live.closed:
                 turn.live.release()
 
     async def drain(self, grace: float) -> None:
@@ -206,16 +219,15 @@ class Scheduler:
                 async with self._claiming:
                     self._handed_over = True
                 for turn in list(self._turns):
-                    if turn.skill.durable:
+                    if turn.can_move:
                         turn.hand_over()
                 if self._turns:
                     await self._emptied.wait()
-        self.release_durable()
+        self.release_movable()
         for turn in list(self._turns):
             turn.abort(
                 "server stopped",
-                "The server shut down before this task was finished. The skill is not durable, "
-                "so it was not run again; some of its work may have been done.",
+                f"The server shut down before this task was finished. {_NOT_RUN_AGAIN}",
             )
 
     def cut_short(self) -> None:

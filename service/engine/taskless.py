@@ -49,6 +49,7 @@ async def reply(skill: Skill, run: Run, arguments: tuple[Any, ...], threads: Thr
 
 
 def _as_refusal(error: BaseException, where: str) -> A2AError:
+    error = faults.unwrapped(error)
     if isinstance(error, TurnEnd):
         reason = Content(to_parts(error.content)).text or type(error).__name__
         return InternalError(reason) if error.state == FAILED else InvalidParams(reason)

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from google.protobuf.struct_pb2 import Struct
 
 from a2ad.core.ids import new_id
-from a2ad.core.lifecycle import COMPLETED, FAILED, PARKED, WORKING
+from a2ad.core.lifecycle import COMPLETED, FAILED, PARKED, SUBMITTED, WORKING
 from a2ad.core.parts import Content, to_parts
+from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
 
 from ..call import Caller
@@ -71,6 +72,14 @@ class Turn:
         self._timer: asyncio.TimerHandle | None = None
         live.runner = self
         live.size_limit = host.size_limit
+        # A `def` skill stays SUBMITTED until it has a thread, so a crash till then costs nothing.
+        self._thread = None if skill.is_async else host.threads.reserve()
+        if self._thread and not self._thread.granted.done():
+            live.owned = True
+            if live.state in PARKED:
+                live.set_status(SUBMITTED)
+        elif live.state != WORKING:
+            live.set_status(WORKING)
 
     async def main(self, first: FirstInput | None) -> None:
         live = self.live
@@ -95,13 +104,18 @@ class Turn:
 
     async def _call_skill(self, first: FirstInput | None, origin: Origin) -> Any:
         row, skill = self.live.row, self.skill
+        if self._thread and self.live.state == SUBMITTED:
+            await self._thread.granted
+            self.live.set_status(WORKING)
+            await self.live.flushed()
+        self.live.start_clock()
         if first:
             message, metadata = first.request.message, first.request.metadata
             message.task_id, message.context_id = row.id, row.context_id
             arguments = first.arguments
         else:
             self._records = await patiently(lambda: self._host.store.records(row.id))
-            message = _copy(self._messages[0 if skill.durable else -1])
+            message = copy_of(self._messages[0 if skill.durable else -1])
             first_metadata = self._records.get(records.METADATA, b"")
             metadata = Struct.FromString(self._records.get(records.ANSWER_METADATA, first_metadata))
             arguments = skill.read_arguments(self._messages[0])
@@ -119,9 +133,9 @@ class Turn:
             reader=self._host.reader,
             turn=self,
         )
-        if skill.is_async:
-            return await skill.function(run, *arguments)
-        return await self.threads.call(skill.function, run, *arguments)
+        if self._thread:
+            return await self._thread.call(skill.function, run, *arguments)
+        return await skill.function(run, *arguments)
 
     # What the skill reaches through Run
 
@@ -131,6 +145,7 @@ class Turn:
             self.live,
             self._records,
             self._answer_to,
+            main=self._main,
             lease_holds=self._host.store.lease_holds,
             durable=self.skill.durable,
         )
@@ -144,7 +159,7 @@ class Turn:
         return dict(json.loads(self._records.get(records.STATE, b"{}")))
 
     def conversation(self) -> list[pb.Message]:
-        return [_copy(message) for message in self._messages]
+        return [copy_of(message) for message in self._messages]
 
     @cached_property
     def _messages(self) -> list[pb.Message]:
@@ -168,7 +183,7 @@ class Turn:
 
     def _answer_to(self, question_id: str) -> pb.Message | None:
         answer = self._answers.get(question_id)
-        return answer and _copy(answer)
+        return answer and copy_of(answer)
 
     async def ask(self, parts: Sequence[pb.Part], state: int) -> pb.Message:
         if "family" in vars(self):
@@ -176,6 +191,8 @@ class Turn:
         return await self.journal.ask(parts, state)
 
     async def report(self, parts: Sequence[pb.Part]) -> None:
+        if self.live.closed:
+            await self.journal.wait_for_stop()
         if self.live.must_pause():
             await self.live.flushed()
         self.live.check_room(sum(part.ByteSize() for part in parts))
@@ -195,9 +212,7 @@ class Turn:
         live.set_status(COMPLETED)
 
     def _end_with(self, error: BaseException) -> None:
-        # A task group wraps what its failing branches raised, even if that is all one thing.
-        while isinstance(error, BaseExceptionGroup) and len(set(map(repr, error.exceptions))) == 1:
-            error = error.exceptions[0]
+        error = faults.unwrapped(error)
         if isinstance(error, TurnEnd):
             try:
                 self._end_as_asked(error)
@@ -228,10 +243,15 @@ class Turn:
         if not self.live.closed:
             self.live.fail(to_parts(reason), faults.failure(cause, reason))
 
+    @property
+    def can_move(self) -> bool:
+        """Whether another node could take the task over with nothing lost."""
+        return self.skill.durable or self.live.state == SUBMITTED
+
     def hand_over(self) -> None:
         """Let the steps in flight be recorded, then leave the task for any node to resume."""
         if "journal" in vars(self):
-            self.journal.end_turn(self.live.release)
+            self.journal.hand_over()
         elif not self.live.closed:
             self.live.release()
 
@@ -248,14 +268,10 @@ class Turn:
                 self.family.stop(self._main)
 
     def done(self) -> None:
+        if self._thread:
+            self._thread.give_back()
         self._host.on_done(self)
         if self.skill.durable:
             met = "family" in vars(self)
             children = self.family.children if met else children_in(self._records)
             self._host.recall.after_turn(self.live, children.values())
-
-
-def _copy(message: pb.Message) -> pb.Message:
-    copy = pb.Message()
-    copy.CopyFrom(message)
-    return copy

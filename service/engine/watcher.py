@@ -33,7 +33,7 @@ class Watcher:
         self._scheduler.wake.set()
 
     def lease_lapsed(self) -> None:
-        self._scheduler.release_durable()
+        self._scheduler.release_movable()
 
     async def run(self) -> None:
         await asyncio.gather(

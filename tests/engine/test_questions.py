@@ -113,3 +113,58 @@ async def test_clean_up_code_can_await_while_the_task_parks(agent, boot):
 
     assert question(await (await boot()).send()) == "?"
     await cleaned.wait()
+
+
+async def test_an_artifact_open_across_questions_goes_on_while_it_is_the_same(agent, boot):
+    lines = ["a", "b", "c", "d"]
+
+    @agent.skill(durable=True)
+    async def work(run):
+        async with run.artifact("transcript") as out:
+            for line in lines:
+                await out.write(line)
+                await run.ask("More?")
+
+    wire = await boot()
+    task = await wire.send()
+    for _ in range(2):
+        await wire.send(task=task)
+    lines[1] = "B"
+    for _ in range(2):
+        task = await wire.send(task=task)
+
+    updates = [
+        e.artifact_update async for _, e in wire.resume(task, 0) if e.HasField("artifact_update")
+    ]
+    sent = [("+" if each.append else "=") + text_of(each.artifact) for each in updates]
+    assert sent == ["=a", "+b", "+c", "=a", "+B", "+c", "+d", "+"]
+    assert text_of(task) == "aBcd"
+
+
+async def test_a_skill_that_swallows_every_cancellation_holds_up_nothing(agent, boot):
+    swallowed = []
+
+    @agent.skill(durable=True)
+    async def work(run):
+        while len(swallowed) < 10_000:
+            try:
+                return (await run.ask("?")).text
+            except BaseException as error:
+                swallowed.append(error)
+                if asyncio.current_task().cancelling() > 1:
+                    raise
+
+    wire = await boot()
+    assert text_of(await wire.send("yes", task=await wire.send())) == "yes"
+    assert len(swallowed) < 200
+
+
+async def test_a_replay_keeps_the_first_calls_output_modes(agent, boot):
+    @agent.skill(durable=True)
+    async def work(run):
+        await run.ask("?")
+        return run.accepted_output_modes[0]
+
+    wire = await boot()
+    task = await wire.send(configuration={"accepted_output_modes": ["application/json"]})
+    assert text_of(await wire.send(task=task)) == "application/json"

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -234,3 +235,38 @@ async def test_a_write_that_the_store_rejects_costs_no_other_task(agent, boot, m
 
     assert all(isinstance(result, errors.Unavailable) for result in results[1::3])
     assert [text_of(task) for task in results[0::3] + results[2::3]] == ["fine"] * 6
+
+
+@pytest.mark.parametrize("gently", [False, True])
+async def test_a_def_task_that_had_no_thread_yet_starts_after_a_restart(agent, boot, gently):
+    release, runs = threading.Event(), []
+
+    @agent.skill
+    def work(run):
+        runs.append(run.text)
+        release.wait()
+
+    wire = await boot(threads=1)
+    tasks = [await wire.send(text, wait=False) for text in "abc"]
+    assert [task.status.state for task in tasks] == [lifecycle.WORKING] + [lifecycle.SUBMITTED] * 2
+    if gently:
+        await wire.server.stop()
+    wire = await boot(threads=1)
+    release.set()
+
+    states = [(await wire.at_rest(task)).status.state for task in tasks]
+    assert states == [lifecycle.FAILED] + [lifecycle.COMPLETED] * 2
+    assert sorted(runs) == ["a", "b", "c"]
+
+
+async def test_a_cancelled_def_task_frees_its_thread_or_its_place(agent, boot):
+    release = threading.Event()
+    agent.skill(lambda run: release.wait() and run.text, id="work")
+    wire = await boot(threads=1)
+    running, waiting, last = [await wire.send(text, wait=False) for text in "abc"]
+    for task in (waiting, running):
+        await wire.cancel(task)
+
+    assert (await wire.get(last)).status.state == lifecycle.SUBMITTED
+    release.set()
+    assert text_of(await wire.at_rest(last)) == "c"

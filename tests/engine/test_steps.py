@@ -6,7 +6,7 @@ import datetime
 import math
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, SecretStr, ValidationError
 
 from a2ad.core import lifecycle
 from tests.support.wire import text_of
@@ -102,22 +102,30 @@ async def test_loops_and_nested_steps_keep_their_places(agent, boot):
     assert text_of(await replayed(await boot())) == "[[0, 1], 2, 3, 4]"
 
 
-async def test_branches_that_share_a_name_in_turn_do_not_swap_results(agent, boot):
-    fast_saved = asyncio.Event()
+async def test_groups_validation_errors_and_local_classes_are_caught_on_every_run(agent, boot):
+    caught = []
 
     @agent.skill(durable=True)
     async def work(run):
-        async def branch(name, prepare):
-            await run.step(name, prepare)
-            saved = await run.step("save", str, name)
-            fast_saved.set()
-            return saved
+        class Local(Exception): ...
 
-        results = await asyncio.gather(branch("slow", fast_saved.wait), branch("fast", int))
+        def fail(error):
+            raise error
+
+        try:
+            await run.step("group", fail, ExceptionGroup("both", [KeyError("k"), Local("l")]))
+        except* KeyError as group:
+            caught.append(group.exceptions[0].args)
+        except* Local as group:
+            caught.append(group.exceptions[0].args)
+        try:
+            await run.step("parse", Note.model_validate, {"day": "never", "blob": []})
+        except ValidationError as error:
+            caught.append(error.errors()[0]["loc"])
         await run.ask("?")
-        return " ".join(results)
 
-    assert text_of(await replayed(await boot())) == "slow fast"
+    await replayed(await boot())
+    assert caught == [("k",), ("l",), ("day",)] * 2
 
 
 async def test_a_step_cut_off_runs_again_with_the_same_key(agent, boot):
@@ -147,7 +155,21 @@ def secret() -> SecretStr:
     return SecretStr("hunter2")
 
 
+def text_or_bytes() -> str | bytes:
+    return b"abc"
+
+
+class Twin(Note): ...
+
+
+def twin() -> Twin | Note:
+    return Note(day=datetime.date.min, blob=[])
+
+
 MISUSES = {
+    "with another value": lambda run: run.step("x", text_or_bytes),
+    "come back as a Twin": lambda run: run.step("x", twin),
+    "is a secret": lambda run: run.step("x", lambda: {"key": secret()}),
     "running at once": lambda run: asyncio.gather(*(run.step("x", asyncio.sleep, 1) for _ in "ab")),
     "not a call": lambda run: run.step("x", asyncio.sleep(0)),
     "needs a return annotation": lambda run: run.step("x", lambda: b"bytes"),

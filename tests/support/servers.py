@@ -1,5 +1,6 @@
 """Servers in the test's own process."""
 
+import os
 from contextlib import asynccontextmanager
 
 from a2ad import Server
@@ -7,7 +8,8 @@ from a2ad import Server
 
 @asynccontextmanager
 async def local_server(*agents, **settings):
-    async with Server(*agents, **{"port": 0, "grpc_port": 0, "grace": 0, **settings}) as server:
+    defaults = {"port": 0, "grpc_port": 0, "grace": 0, "audit_log": os.devnull}
+    async with Server(*agents, **defaults | settings) as server:
         yield server
 
 

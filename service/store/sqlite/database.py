@@ -88,11 +88,11 @@ class Database:
 
     async def close(self) -> None:
         async with self._write_turn:
-            await asyncio.to_thread(self._close)
+            await asyncio.get_running_loop().run_in_executor(self._write_thread, self._close)
+        self._write_thread.shutdown()
 
     def _close(self) -> None:
         self._read_thread.shutdown()
-        self._write_thread.shutdown()
         for db in (self._reader, self._aside_reader, self._writer):
             db.close()
 

@@ -1,0 +1,180 @@
+"""Skills that use gather, task groups and timeouts replay as they first ran."""
+
+import asyncio
+import random
+
+import pytest
+
+from a2ad import Rejected
+from a2ad.core import lifecycle
+from tests.support.wire import text_of
+
+
+async def answered(wire, *answers):
+    task = await wire.send()
+    for answer in answers:
+        task = await wire.send(answer, task=task)
+    return task
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_branches_that_share_a_name_in_turn_keep_their_own_results(agent, boot, seed):
+    pauses = random.Random(seed).sample([0, 0.03, 0.06, 0.09], 4)
+    tickets, seen = iter(range(100)), []
+
+    @agent.skill(durable=True)
+    async def work(run):
+        one_at_a_time = asyncio.Lock()
+
+        async def branch(n):
+            await asyncio.wait_for(run.step(f"prepare {n}", asyncio.sleep, pauses[n]), 60)
+            await asyncio.sleep(0.005 * (n % 2))
+            async with one_at_a_time:
+                return await run.step("ticket", next, tickets)
+
+        seen.append(await asyncio.gather(*map(branch, range(4))))
+        await run.ask("?")
+
+    await answered(await boot(), "yes")
+    assert seen[0] == seen[1]
+
+
+async def test_calls_that_come_in_another_order_are_matched_by_their_arguments(agent, boot):
+    items = ["a", "b", "c"]
+
+    @agent.skill(durable=True)
+    async def work(run):
+        prices = {item: await run.step("price", str.upper, item) for item in items}
+        items.reverse()
+        await run.ask("?")
+        return str(prices)
+
+    assert text_of(await answered(await boot(), "yes")) == "{'c': 'C', 'b': 'B', 'a': 'A'}"
+
+
+async def test_a_loop_over_as_completed_resumes_where_it_was(agent, boot):
+    paid, halfway = [], asyncio.Event()
+
+    @agent.skill(durable=True)
+    async def work(run):
+        fetches = [
+            asyncio.create_task(run.step(f"fetch {item}", asyncio.sleep, pause, item))
+            for item, pause in (("slow", 0.1), ("fast", 0))
+        ]
+        for fetch in asyncio.as_completed(fetches):
+            item = await fetch
+            if paid and not halfway.is_set():
+                halfway.set()
+                await asyncio.Event().wait()
+            await run.step("pay", paid.append, item)
+
+    task = await (await boot()).send(wait=False)
+    await halfway.wait()
+    await (await boot()).at_rest(task)
+    assert paid == ["fast", "slow"]
+
+
+async def test_branches_that_ask_alike_each_get_their_own_answer(agent, boot):
+    @agent.skill(durable=True)
+    async def work(run):
+        async def branch(name, pause):
+            await asyncio.wait_for(run.step(name, asyncio.sleep, pause), 60)
+            return f"{name}: {(await run.ask('Approve?')).text}"
+
+        return ", ".join(await asyncio.gather(branch("slow", 0.1), branch("fast", 0)))
+
+    assert text_of(await answered(await boot(), "first", "second")) == "slow: second, fast: first"
+
+
+async def test_a_step_that_timed_out_times_out_again_without_running(agent, boot):
+    tries = []
+
+    async def book():
+        tries.append(len(tries) + 1)
+        if tries == [1]:
+            await asyncio.Event().wait()
+        return f"booking {tries[-1]}"
+
+    @agent.skill(durable=True)
+    async def work(run):
+        try:
+            async with asyncio.timeout(0.1):
+                booking = await run.step("book", book)
+        except TimeoutError:
+            booking = await run.step("book", book)
+        await run.ask("Confirm?")
+        return booking
+
+    assert (text_of(await answered(await boot(), "yes")), tries) == ("booking 2", [1, 2])
+
+
+async def test_a_question_waits_for_steps_that_depend_on_later_ones(agent, boot):
+    @agent.skill(durable=True)
+    async def work(run):
+        fed = asyncio.Event()
+
+        async def feeder():
+            await asyncio.sleep(0.01)
+            await run.step("feed", asyncio.sleep, 0)
+            fed.set()
+
+        await asyncio.gather(run.step("consume", fed.wait), run.ask("?"), feeder())
+
+    assert (await answered(await boot(), "yes")).status.state == lifecycle.COMPLETED
+
+
+async def test_a_question_inside_a_step_waits_for_the_steps_beside_it(agent, boot):
+    calls = []
+
+    async def slow():
+        calls.append("slow")
+        await asyncio.sleep(0.05)
+
+    @agent.skill(durable=True)
+    async def work(run):
+        async def outer():
+            await asyncio.gather(run.step("slow", slow), run.ask("?"))
+
+        await run.step("outer", outer)
+
+    await answered(await boot(), "yes")
+    assert calls == ["slow"]
+
+
+async def test_being_held_by_a_drain_does_not_trip_the_skills_own_timeout(agent, boot):
+    started, draining = asyncio.Event(), asyncio.Event()
+
+    async def slow():
+        started.set()
+        await draining.wait()
+        await asyncio.sleep(0.8)
+
+    @agent.skill(durable=True)
+    async def work(run):
+        async def hurried():
+            await draining.wait()
+            async with asyncio.timeout(0.5):
+                await run.step("quick", asyncio.sleep, 0)
+
+        await asyncio.gather(run.step("slow", slow), hurried())
+
+    wire = await boot()
+    task = await wire.send(wait=False)
+    await started.wait()
+    asyncio.get_running_loop().call_later(0.05, draining.set)
+    await wire.server.stop(grace=30)
+
+    assert (await (await boot()).at_rest(task)).status.state == lifecycle.COMPLETED
+
+
+async def test_branches_that_all_reject_reject_the_task(agent, boot):
+    async def decline(reason):
+        raise Rejected(reason)
+
+    @agent.skill
+    async def work(run):
+        async with asyncio.TaskGroup() as group:
+            for reason in "ab":
+                group.create_task(decline(reason))
+
+    assert (await answered(await boot())).status.state == lifecycle.REJECTED
