@@ -17,7 +17,7 @@ class Assembly:
 
     def __init__(self, known: pb.Task) -> None:
         self._fold = Fold(known)
-        self._names = {artifact.artifact_id: artifact.name for artifact in known.artifacts}
+        self._names = {artifact.artifact_id: artifact.name for artifact in known.artifacts[:]}
         self._growing: dict[str, tuple[str, Callable[[pb.Artifact], None]]] = {}
         """Each artifact's name and how to append to it, so that most chunks skip the fold."""
         self.at_rest = False
@@ -54,6 +54,7 @@ class Assembly:
         restart = name is not None and not update.append
         if name is None or restart:
             name = self._names[artifact_id] = artifact.name
+        if not self.has_snapshot:
             self._learn_ids(update)
         self._fold.apply(event)
         if not last and (newest := self.task.artifacts[-1]).artifact_id == artifact_id:
@@ -64,7 +65,8 @@ class Assembly:
     def _take_status(self, event: pb.StreamResponse) -> Sequence[Event]:
         update = event.status_update
         status = update.status
-        self._learn_ids(update)
+        if not self.has_snapshot:
+            self._learn_ids(update)
         self._fold.apply(event)
         self.at_rest, self.from_snapshot = status.state in AT_REST, False
         return () if self.at_rest else (Status(status),)
@@ -100,7 +102,7 @@ class Assembly:
         events: list[Event] = []
         if task.artifacts:
             events += self._missed_chunks(before, task)
-        if not self.at_rest and status != before.status:
+        if not self.at_rest and (not before.id or status != before.status):
             # A copy, since the task's own status will change under the reader.
             events.append(Status(pb.TaskStatus.FromString(status.SerializeToString())))
         return events

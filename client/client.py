@@ -1,9 +1,9 @@
 """The calls that a caller makes, the same on every binding."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from datetime import datetime
+from pathlib import PurePath
 from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
 from google.protobuf.message import Message
@@ -89,7 +89,7 @@ class Client:
         Returns the task once it has ended or asks a question; with `wait=False`, once it is
         accepted. Raises TaskFailed if it fails or is rejected.
         """
-        plan = self._plan_send(content, **options)
+        plan = self._plan_send(content, options)
         if wait:
             return await TaskStream(self._link, self._promises, plan).result(timeout)
         assert plan.send
@@ -106,7 +106,7 @@ class Client:
 
     def stream(self, *content: Any, **options: Unpack[SendOptions]) -> TaskStream:
         """Like `send`, but yields the task's events. Nothing is sent until the first is awaited."""
-        return TaskStream(self._link, self._promises, self._plan_send(content, **options))
+        return TaskStream(self._link, self._promises, self._plan_send(content, options))
 
     def watch(self, task: Task | str, *, headers: Headers = None) -> TaskStream:
         """Follow a task. Given a Task, the stream leaves out the output that it already holds."""
@@ -242,8 +242,8 @@ class Client:
             known.id, skill = _id_of(task), skill or _skill_of(task)
         return Plan(known, skill, checked_headers(headers) if headers else {}, self._streaming)
 
-    def _plan_send(self, content: tuple[Any, ...], **options: Unpack[SendOptions]) -> Plan:
-        if unknown := options.keys() - SendOptions.__optional_keys__:
+    def _plan_send(self, content: tuple[Any, ...], options: SendOptions) -> Plan:
+        if options and (unknown := options.keys() - SendOptions.__optional_keys__):
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
         skill = self._promises.choose_skill(options.get("skill"), options.get("tag"))
         try:
@@ -252,8 +252,10 @@ class Client:
         except UnicodeError:
             raise invalid("message", "has an id or a name that is not valid Unicode") from None
         plan.send = Call(_SEND_STREAMING, request, plan.headers)
-        plan.retry_send_for = self._weigh_send(plan.send, skill or _named_skill(request))
-        plan.send.holds_secret |= plan.known.status.state == pb.TASK_STATE_AUTH_REQUIRED
+        named = skill or (_named_skill(request) if "metadata" in options else None)
+        plan.retry_send_for = self._weigh_send(plan.send, named)
+        if plan.known.id:
+            plan.send.holds_secret |= plan.known.status.state == pb.TASK_STATE_AUTH_REQUIRED
         return plan
 
     def _weigh_send(self, call: Call, skill: str | None) -> float:
@@ -276,7 +278,7 @@ def _write_send(
     message.message_id, message.role = options.get("message_id") or new_id(), pb.ROLE_USER
     message.task_id, message.context_id = task.id, options.get("context_id") or task.context_id
     for item in content:
-        message.parts.extend(to_parts(File.read(item) if isinstance(item, os.PathLike) else item))
+        message.parts.extend(to_parts(File.read(item) if isinstance(item, PurePath) else item))
     if metadata := options.get("metadata"):
         values.fill(message.metadata, metadata, "metadata")
     if skill:

@@ -17,19 +17,21 @@ class Promises:
         params = {e.uri: values.struct_to_python(e.params) for e in card.capabilities.extensions}
         self.resumes = extensions.RESUME in params
         self._skills = [skill.id for skill in card.skills]
-        self._dedupe = params.get(extensions.DEDUPE)
+        self._window: float = 0
+        self._deduped: set[str | None] = set()
+        match params.get(extensions.DEDUPE):
+            case {"windowSeconds": int() | float() as window, "skills": list() as covered}:
+                self._window = window
+                self._deduped = {skill for skill in covered if isinstance(skill, str)}
+        # Without a skill the agent picks one, so the promise must hold for them all.
+        if self._skills and self._deduped.issuperset(self._skills):
+            self._deduped.add(None)
         self._schemas = params.get(extensions.SCHEMAS, {})
         self._checks: dict[str, Callable[[Any], str | None]] = {}
 
     def dedupe_window(self, skill: str | None, is_answer: bool = False) -> float:
         """For how many seconds a repeated message joins the first one's task; 0 for never."""
-        match self._dedupe:
-            case {"windowSeconds": int() | float() as window, "skills": list() as covered}:
-                # Without a skill the agent picks one, so the promise must hold for them all.
-                candidates = [skill] if skill else self._skills
-                if is_answer or (candidates and all(each in covered for each in candidates)):
-                    return window
-        return 0
+        return self._window if is_answer or skill in self._deduped else 0
 
     def choose_skill(self, skill: str | None, tag: str | None) -> str | None:
         if tag is not None:

@@ -54,6 +54,7 @@ class TaskStream:
         self._latest: pb.StreamResponse | None = None
         self._retry: Retry | None = None
         self._must_look = self._finished = False
+        self._has_reader = True
         self._events = self._follow()
 
     @property
@@ -76,6 +77,7 @@ class TaskStream:
             except TimeoutError:
                 problem = f"no result in {timeout:g} s; the task was not canceled"
                 raise WaitTimeout(problem, self.task) from None
+        self._has_reader = False
         async for _ in self._events:
             pass
         if not self._finished:
@@ -106,7 +108,6 @@ class TaskStream:
                 try:
                     async with aclosing(self._read_stream(call)) as events:
                         async for event in events:
-                            self._retry = None
                             yield event
                 except A2AError as error:
                     for event in await self._recover(error, call):
@@ -132,8 +133,12 @@ class TaskStream:
                     self._send = self._retry = None
                 if not (self._promises.resumes or lookout) and self._progress.cut:
                     lookout = asyncio.create_task(self._cut_if_forgotten())
-                for event in assembly.take(response):
-                    yield event
+                news = assembly.take(response)
+                if self._has_reader:
+                    for event in news:
+                        yield event
+                if news:
+                    self._retry = None
                 # Some servers hold the stream open at a question, so its end is not awaited.
                 if assembly.at_rest and not (answering and self._may_be_stale()):
                     break

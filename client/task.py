@@ -114,7 +114,7 @@ class Task:
 
     @property
     def artifacts(self) -> list[Artifact]:
-        return [Artifact(a.artifact_id, a.name, a.parts) for a in self.proto.artifacts]
+        return [Artifact(a.artifact_id, a.name, a.parts) for a in self.proto.artifacts[:]]
 
     @property
     def outputs(self) -> list[Artifact]:

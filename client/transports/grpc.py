@@ -37,7 +37,7 @@ class GrpcTransport(Transport):
         self._address = f"{url.host_subcomponent}:{port}"
         channel: Any = _open_channel(self._address, endpoint)
         self._channel = channel
-        self._metadata = tuple(endpoint.headers.items())
+        self._metadata = grpc.aio.Metadata(*endpoint.headers.items())
         self._stubs: dict[Method, Any] = {
             method: (channel.unary_stream if method.streaming else channel.unary_unary)(
                 method.grpc_path, _registered_method=True
