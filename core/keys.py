@@ -78,7 +78,7 @@ def load_keys(sources: KeySource | Iterable[KeySource]) -> list[Key]:
     try:
         keys = _parse(sources if isinstance(sources, Mapping) else read_text(sources))
         for key in keys:
-            _check_strength(key)
+            _check_fitness(key)
             algorithm_of(key)
             key.ensure_kid()
     except MALFORMED as error:
@@ -109,11 +109,13 @@ def _from_pem(block: str) -> Key:
     return jwk.OKPKey.import_key(pem)
 
 
-def _check_strength(key: Key) -> None:
+def _check_fitness(key: Key) -> None:
     if isinstance(key, jwk.OctKey) and len(key.raw_value) < 32:
         raise ValueError("an HMAC secret needs at least 32 bytes")
     if isinstance(key, jwk.RSAKey) and key.public_key.key_size < 2048:
         raise ValueError("an RSA key needs at least 2048 bits")
+    if isinstance(key, jwk.OKPKey) and not key.curve_name.startswith("Ed"):
+        raise ValueError(f"{key.curve_name} is not for signatures")
 
 
 def algorithm_of(key: Key) -> str:
@@ -138,11 +140,12 @@ def _public_members(key: Key) -> dict[str, Any]:
     return {name: key[name] for name in ("kty", "kid", "crv", "x", "y", "n", "e") if key.get(name)}
 
 
-def sign(payload: bytes, key: Key, typ: str) -> str:
+def sign(payload: bytes, key: Key, typ: str, **more: str) -> str:
     """A compact JWS."""
     algorithm = algorithm_of(key)
-    header = {"alg": algorithm, "typ": typ, "kid": key.kid}
-    return jws.serialize_compact(header, payload, key, registry=_Registry(algorithms=[algorithm]))
+    header = {"alg": algorithm, "typ": typ, "kid": key.kid, **more}
+    registry = _Registry(algorithms=[algorithm], strict_check_header=False)
+    return jws.serialize_compact(header, payload, key, registry=registry)
 
 
 def unpack(token: str) -> jws.CompactSignature | None:

@@ -30,6 +30,8 @@ class ApiKeys(Source):
     def __init__(self, path: Path, settings: AuthSettings, *, exposed: bool) -> None:
         self._callers = read_api_keys(path, exposed=exposed)
         self._query, self._cookie = settings.api_key_query, settings.api_key_cookie
+        # Unless a source of ours reads bearer tokens, one beside a key is meant for a proxy.
+        self._bearer_decides = bool(settings.jwt_issuer or settings.authenticator)
         self.schemes = schemes = {
             "apiKey": key_scheme("header", "X-API-Key"),
             "apiKeyBearer": bearer_scheme("An API key as a bearer token."),
@@ -41,7 +43,8 @@ class ApiKeys(Source):
 
     async def identify(self, call: Call) -> Caller | None:
         secret = (
-            call.headers.get("x-api-key")
+            (self._bearer_decides and bearer_token(call))
+            or call.headers.get("x-api-key")
             or bearer_token(call)
             or (self._query and call.peer.query(self._query))
             or (self._cookie and _cookie(call, self._cookie))
@@ -74,7 +77,7 @@ def line_for(name: str, secret: str, scopes: list[str]) -> str:
 def read_api_keys(path: Path, *, exposed: bool) -> dict[bytes, Caller]:
     """By the digest of each secret. No error quotes a secret."""
     try:
-        entries = tomllib.loads("\n".join(read_text(path).splitlines()))
+        entries = tomllib.loads("".join(f"{line}\n" for line in read_text(path).splitlines()))
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path} is not TOML: {error}; once for each caller, {_FORMS}") from None
     if not entries:
