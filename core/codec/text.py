@@ -21,6 +21,8 @@ def loads(text: bytes) -> Any:
     if _PAST_64_BITS not in text.translate(_DIGITS_TO_ZERO):
         with contextlib.suppress(orjson.JSONDecodeError):
             return orjson.loads(text)
+    if not text:
+        raise ParseError("the body is empty")
     try:
         return json.loads(text)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:

@@ -1,6 +1,5 @@
 """The HTTP port: which page or binding each request is for."""
 
-import ipaddress
 import socket
 import ssl
 
@@ -8,13 +7,14 @@ from aiohttp import web
 
 from a2ad.core import codec
 from a2ad.core.errors import A2AError, MethodNotFound, quoted
+from a2ad.core.methods import HTTP_JSON
 
 from ..dispatch import Dispatcher
 from ..settings import Settings
-from . import browsers, routes
+from . import cors, routes
 from .cards import CARD_PATHS
 from .connections import HttpServer
-from .exchange import JSON, Exchange, error_headers
+from .exchange import JSON, Exchange, call_of, error_headers
 from .jsonrpc import JsonRpcExchange
 from .pages import PROBES, Pages
 from .rest import RestExchange
@@ -38,8 +38,6 @@ class Gateway:
         self._server = HttpServer(self._handle, settings)
 
     async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        self._local_only = loopback and not (self._settings.public_url or tls)
         await self._server.start(listener, tls)
 
     async def close(self) -> None:
@@ -48,16 +46,16 @@ class Gateway:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         origins = self._settings.cors_origins
-        headers = browsers.cors_headers(request, origins) if origins else {}
+        headers = cors.headers_for(request, origins) if origins else {}
         path = request.rel_url.raw_path.removesuffix("/")
         try:
-            if self._local_only and path not in PROBES:
-                browsers.check_local_name(request.headers.get("Host", ""), self._settings.host)
             if request.method == "OPTIONS" and "Origin" in request.headers:
-                response = browsers.preflight(request, origins)
+                response = cors.preflight(request, origins)
             elif page := self._pages.get(path):
                 if request.method not in ("GET", "HEAD"):
                     raise _WrongVerb(path, "GET", "HEAD")
+                if not path.endswith(PROBES):
+                    self._dispatcher.screen(call_of(request, HTTP_JSON))
                 response = await page(request)
             else:
                 return await self._exchange(request, path, headers).serve()

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from a2ad.core import codec
 from a2ad.core.errors import A2AError, Unauthenticated, invalid, quoted
 from a2ad.core.methods import LEGACY_VERSION, Method
-from a2ad.core.validation import _check_count
+from a2ad.core.validation import check_count
 
 from ..call import Call
 from ..dispatch import Dispatcher
@@ -99,7 +99,7 @@ class Exchange(ABC):
         except (KeyError, TypeError):
             return
         if isinstance(parts, list):
-            _check_count(len(parts), "message.parts", self.dispatcher.limits)
+            check_count(len(parts), "message.parts", self.dispatcher.limits)
 
     def _echo_extensions(self) -> None:
         if self.call.extensions:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from a2ad import InputRequired, Run
 from a2ad.service.gateway import connections
 from tests.gateway.documents import fetch, send
 from tests.support.waiting import eventually
@@ -74,10 +75,17 @@ async def test_a_caller_that_waits_to_be_asked_for_its_body_is_asked(start, conn
 
 
 @pytest.mark.parametrize("platform", [sys.platform, "without TCP_USER_TIMEOUT"])
-async def test_a_subscriber_that_never_reads_is_dropped(start, monkeypatch, platform):
+async def test_a_subscriber_that_never_reads_is_dropped(start, agent, monkeypatch, platform):
+    @agent.skill
+    async def flood(run: Run):
+        """Write more than the sockets' buffers hold, then wait."""
+        async with run.artifact("large") as out:
+            await out.write("x" * 12_000_000)
+        raise InputRequired("More?")
+
     monkeypatch.setattr(connections, "sys", SimpleNamespace(platform=platform))
     http = await start(http_stall_timeout=1)
-    _, reply = await fetch(http, "POST", "/message:send", json=send("x" * 8_000_000, skill="ask"))
+    _, reply = await fetch(http, "POST", "/message:send", json=send(skill="flood"))
     streams = start.server.engine.feeds.by_task
     with socket.socket() as deaf:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)

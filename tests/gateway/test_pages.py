@@ -46,8 +46,9 @@ async def test_an_unchanged_card_is_not_sent_again(start):
 async def test_the_cards_urls_work_from_behind_a_proxy(start, stack):
     async def forward(request):
         path, body = request.match_info["path"], await request.read()
-        headers = {**request.headers, "Host": "agents.example.com"}
-        async with upstream.request(request.method, f"/{path}", data=body, headers=headers) as got:
+        async with upstream.request(
+            request.method, f"/{path}", data=body, headers=request.headers
+        ) as got:
             return web.Response(body=await got.read(), status=got.status, headers=got.headers)
 
     app = web.Application()
@@ -66,8 +67,8 @@ async def test_the_cards_urls_work_from_behind_a_proxy(start, stack):
         assert all(url.startswith(public) for url in (jsonrpc, rest, card["url"]))
         assert "result" in await rpc(http, "message/send", legacy_send(), card["url"])
         http.headers["A2A-Version"] = "1.0"
-        assert "result" in await rpc(http, "SendMessage", send(), jsonrpc)
-        assert (await fetch(http, "GET", f"{rest}/tasks"))[1]["totalSize"] == 2
+        task = (await rpc(http, "SendMessage", send(), jsonrpc))["result"]["task"]
+        assert (await fetch(http, "GET", f"{rest}/tasks/{task['id']}"))[1] == task
 
 
 async def test_a_loopback_server_answers_only_to_local_names(start):
@@ -75,9 +76,11 @@ async def test_a_loopback_server_answers_only_to_local_names(start):
     for host in ("localhost:8000", "127.0.0.1", "[::1]:80", "writer.localhost"):
         assert (await fetch(http, "GET", "/tasks", headers={"Host": host}))[0].status == 200
     for host in ("rebound.example.com", "localhost.example.com", "["):
-        _, body = await fetch(http, "GET", "/tasks", headers={"Host": host})
-        assert reason(body) == "PERMISSION_DENIED"
-        assert "--public-url" in body["error"]["message"]
+        for path in ("/tasks", CARD):
+            _, body = await fetch(http, "GET", path, headers={"Host": host})
+            assert reason(body) == "PERMISSION_DENIED"
+        async with http.get("/readyz", headers={"Host": host}) as probe:
+            assert probe.status == 200
 
 
 async def test_only_named_origins_may_call(start):

@@ -1,9 +1,6 @@
-"""What keeps web pages out, apart from those of the origins that the operator named."""
+"""CORS, for the origins that the operator named."""
 
-import ipaddress
 from collections.abc import Collection
-from functools import lru_cache
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
@@ -14,7 +11,7 @@ from .exchange import EXTENSION_HEADERS
 _EXPOSED = ", ".join((*EXTENSION_HEADERS, "ETag", "Retry-After", "WWW-Authenticate"))
 
 
-def cors_headers(request: web.BaseRequest, origins: Collection[str]) -> dict[str, str]:
+def headers_for(request: web.BaseRequest, origins: Collection[str]) -> dict[str, str]:
     origin = request.headers.get("Origin")
     if origin is None or origin not in origins:
         return {"Vary": "Origin"}
@@ -35,17 +32,3 @@ def preflight(request: web.BaseRequest, origins: Collection[str]) -> web.Respons
         "Access-Control-Max-Age": "3600",
     }
     return web.Response(status=204, headers=allowed)
-
-
-@lru_cache(maxsize=16)
-def check_local_name(host_header: str, own_name: str) -> None:
-    """Stops DNS rebinding: a page that points its own name at 127.0.0.1 escapes CORS."""
-    try:
-        name = urlsplit(f"//{host_header}").hostname or own_name
-        if name != own_name.lower() and name.rpartition(".")[2] != "localhost":
-            ipaddress.ip_address(name)
-    except ValueError:
-        raise PermissionDenied(
-            f"this server listens only on loopback, and is not {quoted(host_header)}: "
-            "behind a proxy, start it with --public-url"
-        ) from None
