@@ -76,10 +76,11 @@ class Fleet:
             if code != (0 if number == signal.SIGTERM else -number):
                 self.bad_exits.append(code)
             # As a supervisor would: a replica refuses to start while the database is down.
-            while True:
+            for _ in range(30):
                 with suppress(AssertionError):
                     return await replica.start()
                 await replica.process.wait()
+            return await replica.start()
 
     async def _freeze(self, replica, seconds):
         async with self._turns[replica]:

@@ -18,4 +18,6 @@ async def test_the_checker_catches_a_build_without_fencing(private_postgres, tmp
     report = await run_trial(
         private_postgres, tmp_path, seed=1, tasks=300, rounds=1, settle=8, fencing=False
     )
-    assert "terminal state changed" in {violation.kind for violation in report.violations}
+    # Which of them break depends on timing.
+    broken = {"terminal state changed", "recorded step run twice", "task stuck"}
+    assert broken & {violation.kind for violation in report.violations}

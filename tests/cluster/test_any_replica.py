@@ -117,7 +117,7 @@ async def test_waiting_tasks_go_to_whichever_replica_has_room(replicas, dial, le
     queued = [await wire.send(key, wait=False) for key in ("x", "y")]
     assert [task.status.state for task in queued] == [SUBMITTED] * 2
     with pytest.raises(ResourceExhausted) as refusal:
-        await wire.send("too many")
+        await wire.send("too many", wait=False)
     assert refusal.value.retry_after
 
     [free] = await replicas(1, *flags)

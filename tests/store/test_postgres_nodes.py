@@ -313,5 +313,7 @@ async def test_behind_a_transaction_pooler_polling_takes_over(join, postgres, po
         await asyncio.gather(*(life(store) for store in nodes * 20))
         assert await nodes[0].count(EVERYTHING._replace(states=STATES - {WORKING})) == 60
         assert nodes[0].poll_interval < 0.1
+        # The pooler's sessions, taken in turn, are as their next clients expect them.
+        assert {postgres.sql(url, "SHOW jit") for _ in range(4)} == {"on"}
         for store in nodes:
             await store.close()

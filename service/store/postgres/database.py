@@ -110,7 +110,12 @@ class Pool:
         self._route = route
         self._timeout = timeout
         self._pool = asyncpg.create_pool(
-            min_size=0, max_size=size, max_queries=2**62, reset=_keep_as_is, **route.options()
+            min_size=0,
+            max_size=size,
+            max_queries=2**62,
+            init=_learn_types if route.pooled else None,
+            reset=_keep_as_is,
+            **route.options(),
         )
 
     async def open(self) -> Self:
@@ -158,6 +163,21 @@ def _discard(connection: "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]") -> 
     # The pool has already taken back one that closed by itself.
     with suppress(asyncpg.InterfaceError):
         connection.terminate()
+
+
+async def _learn_types(connection: Connection) -> None:
+    """asyncpg turns JIT off to look a type up, or the look-up takes a second.
+
+    Behind a pooler, only a transaction keeps the setting and the look-up in one session.
+    """
+    async with connection.transaction():
+        await connection.fetch(
+            """
+            SELECT ARRAY[ROW()], NULL::bigint[], NULL::integer[], NULL::a2ad.task_write[],
+                NULL::a2ad.record_write[], NULL::a2ad.webhook_write[], NULL::a2ad.receipts[],
+                NULL::a2ad.segments[], NULL::a2ad.snapshots[], NULL::a2ad.failures[]
+            """
+        )
 
 
 async def _keep_as_is(connection: object) -> None:
