@@ -47,6 +47,8 @@ class TaskEvents(Discard):
         self._loop = asyncio.get_running_loop()
         self._artifact_ids = {artifact.artifact_id for artifact in live.task.artifacts}
         self._has_output = False
+        self._notes: list[pb.Part] = []
+        """What it has said while working, as long as that is all that it has produced."""
         self._question: pb.TaskStatusUpdateEvent | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -148,9 +150,14 @@ class TaskEvents(Discard):
             self._question = update
             self._timer = self._loop.call_later(_SECONDS_TO_RETURN, self._show_question)
         elif state in TERMINAL:
+            # Some reply in progress notes alone, which the SDK keeps in the history.
+            if state == COMPLETED and self._notes and not (self._has_output or message.parts):
+                self._take_whole(pb.Artifact(name="messages", parts=self._notes))
             self.ended = True
             self._set_status(state, update)
         elif update.status.message.parts or update.metadata.fields:
+            if not self._has_output:
+                self._notes += update.status.message.parts
             self._set_status(WORKING, update)
 
     def _show_question(self) -> None:

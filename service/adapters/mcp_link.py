@@ -106,7 +106,7 @@ class MCPLink:
                 return
             log.warning("Connecting to the MCP server again: %s", cause)
             if loop.time() - began > _LONGEST_PAUSE:
-                pauses.reset()
+                pauses = Backoff(_LONGEST_PAUSE)
             await asyncio.sleep(pauses.next_delay())
 
     @asynccontextmanager

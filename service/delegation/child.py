@@ -25,7 +25,7 @@ class Child:
     shares_context: bool
     place: str
     """Where in the skill it was started, and for which agent and skill."""
-    token: str | None
+    token: str | None = None
     repeat_until: int = 0
     """Until when the agent takes the same message for a repeat."""
     task_id: str = ""

@@ -57,8 +57,8 @@ class Family:
             await self._check_new(place)
             shared = options.get("context_id")
             own_id = str(UUID(public_id(key)))
-            token = options.get("caller_token")
-            child = Child(url, own_id, shared or own_id, bool(shared), place, token)
+            child = Child(url, own_id, shared or own_id, bool(shared), place)
+        child.token = options.get("caller_token")
         headers = {**tracing.outgoing(self._origin.trace), HOPS: str(self._origin.hops + 1)}
         delegation = Delegation(
             self._recall, journal, self.children, key, child, message.parts, options, headers

@@ -85,6 +85,11 @@ class Sampler(AgentExecutor):
         await updater.add_artifact(list(context.message.parts))
         await updater.complete()
 
+    async def do_notes(self, context, updater):
+        for words in ("Said ", "in passing"):
+            await updater.start_work(updater.new_agent_message(text(words)))
+        await updater.complete()
+
     async def do_whole(self, context, updater):
         task = new_task(context.message)
         task.status.state = types.TaskState.completed if LEGACY else "TASK_STATE_COMPLETED"

@@ -39,6 +39,11 @@ def pid() -> str:
 
 
 @server.tool(structured_output=False)
+def token(context: Context) -> str:
+    return context.request_context.request.headers["authorization"]
+
+
+@server.tool(structured_output=False)
 def everything() -> list:
     text = types.TextResourceContents(uri="file:///a.md", text="# A", mime_type="text/markdown")
     blob = types.BlobResourceContents(uri="file:///b.bin", blob="AAE=")
@@ -53,6 +58,13 @@ def everything() -> list:
 @server.tool()
 def refuse() -> str:
     raise ToolError("No such city")
+
+
+@server.tool()
+async def chatter(context: Context) -> str:
+    for n in range(2000):
+        await context.report_progress(n)
+    await asyncio.Event().wait()
 
 
 @server.tool()

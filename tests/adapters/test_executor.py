@@ -94,6 +94,10 @@ async def test_a_finished_task_as_the_only_event(client):
     assert (task.state, task.text) == ("COMPLETED", "Whole")
 
 
+async def test_a_reply_made_of_progress_notes_alone_is_kept(client):
+    assert (await client.get(await client.send("notes"))).text == "Said in passing"
+
+
 async def test_a_question_outlasts_a_kill_and_running_work_fails_clearly(command, tmp_path):
     async with hosting(command, tmp_path) as server, connect(server.url) as client:
         asking, hanging = await client.send("ask"), await client.send("hang", wait=False)
@@ -139,8 +143,6 @@ async def test_cancel_is_called_for_a_task_that_asks(server, client):
 
 
 async def test_cancel_is_called_on_the_replica_that_runs_it(command, tmp_path, postgres_url):
-    if command[0] != sys.executable:
-        pytest.skip("that environment has no PostgreSQL driver")
     async with (
         hosting(command, tmp_path, store=postgres_url) as runner,
         hosting(command, tmp_path, store=postgres_url) as other,

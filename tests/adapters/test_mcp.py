@@ -14,6 +14,7 @@ from a2ad.client import TaskFailed
 from a2ad.core import values
 from a2ad.core.errors import InvalidParams, SetupError
 from a2ad.core.extensions import SCHEMAS
+from tests.support.environments import python_environment
 from tests.support.processes import ServerProcess
 from tests.support.servers import local_server
 from tests.support.waiting import eventually
@@ -108,6 +109,17 @@ async def test_progress_is_status_and_cancel_is_passed_on(server, client):
     await eventually(lambda: "stopped first" in (server.folder / "events.log").read_text())
 
 
+async def test_a_cancel_amid_progress_leaves_other_calls_alone(client):
+    async with await hanging(client, "bystander") as bystander:
+        async with client.stream({}, skill="chatter") as stream:
+            while not (await anext(stream)).text:
+                pass
+            await client.cancel(stream.task)
+        assert (await client.send({"a": 1, "b": 1}, skill="add")).data == {"total": 2}
+        assert (await client.get(bystander.task)).state == "WORKING"
+        await client.cancel(bystander.task)
+
+
 async def test_a_crash_fails_only_the_calls_in_flight(server, client):
     first = int((await client.send({}, skill="pid")).text)
     stream = await hanging(client, "doomed")
@@ -132,7 +144,11 @@ async def test_an_allow_list_picks_the_tools_and_the_command_ends_with_the_serve
     assert not is_alive(pid)
 
 
-async def test_a_server_at_a_url_may_restart(store, tmp_path):
+@pytest.mark.parametrize("version", ["2.x", pytest.param("1.x", marks=pytest.mark.interop)])
+async def test_a_server_at_a_url_may_restart(store, tmp_path, version):
+    command = (sys.executable, SAMPLE)
+    if version == "1.x":
+        command = (python_environment("mcp-1", "mcp<2"), SAMPLE.with_name("sample_mcp_legacy.py"))
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     processes = []
@@ -142,16 +158,16 @@ async def test_a_server_at_a_url_may_restart(store, tmp_path):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     async def start():
-        arguments = (sys.executable, SAMPLE, str(port))
-        processes.append(await asyncio.create_subprocess_exec(*arguments, cwd=tmp_path))
+        processes.append(await asyncio.create_subprocess_exec(*command, str(port), cwd=tmp_path))
         await eventually(is_listening)
 
     try:
         await start()
         async with (
-            local_server(mcp=f"http://127.0.0.1:{port}/mcp", store=store) as server,
+            local_server(mcp=f"http://127.0.0.1:{port}/mcp", mcp_token="t0", store=store) as server,
             connect(server.url) as client,
         ):
+            assert (await client.send({}, skill="token")).text == "Bearer t0"
             stream = await hanging(client, "doomed")
             processes[0].kill()
             with pytest.raises(TaskFailed, match="stopped during the call"):

@@ -221,19 +221,22 @@ async def test_a_child_that_someone_cancels_is_a_failure(boss, worker, start):
     assert (await client.wait(task)).text == "CANCELED"
 
 
-async def test_a_circle_ends_with_a_clear_error(serve):
+@pytest.mark.parametrize("branches", [1, 2])
+async def test_a_circle_ends_with_a_clear_error(serve, branches):
     agent, runs = Agent("Circle", "Asks itself.", max_hops=3), []
 
     @agent.skill(durable=True)
     async def again(run: Run):
         runs.append(run.task_id)
-        await run.delegate(server.url, run.text)
+        async with asyncio.TaskGroup() as group:
+            for _ in range(branches):
+                group.create_task(run.delegate(server.url, run.text))
 
     server = await serve(agent)
     async with connect(server.url) as client:
         with pytest.raises(TaskFailed, match=r"limit of 3 hops.*circle"):
             await client.send("go")
-    assert len(runs) == 4
+    assert 4 <= len(runs) <= sum(branches**hop for hop in range(4))
 
 
 async def test_the_trace_goes_on_and_the_callers_key_does_not(boss, start_worker, serve, keys):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import pytest
 from aiohttp import web
@@ -106,6 +107,25 @@ async def test_a_restart_re_attaches(relay, start_worker, start, how, dedupe):
     worker.go.set()
     assert (await client.wait(task)).text == "one two"
     assert (worker.calls, worker.stopped) == (["slow"], [])
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_crashes_at_any_moment_start_each_child_once(boss, worker, start, seed):
+    orders, moments = [f"shout {n}" for n in range(6)], random.Random(seed)
+
+    @boss.skill(durable=True)
+    async def lead(run: Run):
+        for pair in zip(orders[::2], orders[1::2], strict=True):
+            await asyncio.gather(*(run.delegate(worker.url, each, stream=True) for each in pair))
+
+    client = await start()
+    task = await client.send("go", wait=False)
+    for _ in range(2):
+        await asyncio.sleep(moments.uniform(0, 0.03))
+        await crash(client.server)
+        client = await start()
+    assert sorted((await client.wait(task)).text.lower().splitlines()) == orders
+    assert sorted(worker.calls) == orders
 
 
 class Foreign:

@@ -39,6 +39,12 @@ async def test_an_agent_answers_over_all_three_bindings(host, dial, framework):
         assert "roll_die" in [skill.name for skill in client.card.skills]
 
 
+async def test_a_microsoft_agent_framework_reply_is_kept(host, dial):
+    server = await host("microsoft", FRAMEWORKS / "microsoft_scripted.py")
+    task = await (await dial(server)).send("hello")
+    assert (task.status.state, text_of(task)) == (COMPLETED, "HELLO"), server.log
+
+
 async def test_a_strands_interrupt_is_a_question(host):
     server = await host("strands", FRAMEWORKS / "strands_scripted.py")
     async with connect(server.url) as client:
