@@ -74,6 +74,7 @@ class Scheduler:
         self.backlog = 0
         """Tasks that wait for room, on all nodes: as last counted, plus those queued here since."""
         self._counted_at = 0.0
+        self._last_queued: LiveTask | None = None
         self._queue_is_first = False
         self.draining = False
 
@@ -98,6 +99,7 @@ class Scheduler:
     def queue(self, live: LiveTask) -> None:
         """Store it without an owner, for whichever node has room first."""
         live.release()
+        self._last_queued = live
         self.backlog += 1
         self._queue_is_first = True
 
@@ -160,8 +162,16 @@ class Scheduler:
                     self._queue_is_first = False
                     break
             if time.monotonic() - self._counted_at > _CLAIM_INTERVAL / 2:
-                self._counted_at = time.monotonic()
-                self.backlog = await self._store.count_unowned()
+                await self._count_backlog()
+
+    async def _count_backlog(self) -> None:
+        self._counted_at = time.monotonic()
+        last = self._last_queued
+        all_stored = last is None or last.outcome is not None
+        counted = await self._store.count_unowned()
+        # A count misses what is being queued meanwhile.
+        exact = all_stored and last is self._last_queued
+        self.backlog = counted if exact else max(counted, self.backlog)
 
     async def _resume_or_revoke(self, stored: StoredTask) -> None:
         """One task that cannot be read must not leave those claimed with it without a runner."""

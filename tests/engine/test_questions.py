@@ -146,12 +146,12 @@ async def test_a_skill_that_swallows_every_cancellation_holds_up_nothing(agent, 
 
     @agent.skill(durable=True)
     async def work(run):
-        while len(swallowed) < 10_000:
+        while True:
             try:
                 return (await run.ask("?")).text
             except BaseException as error:
                 swallowed.append(error)
-                if asyncio.current_task().cancelling() > 1:
+                if asyncio.current_task().cancelling() > 1 or len(swallowed) > 10_000:
                     raise
 
     wire = await boot()
