@@ -124,6 +124,8 @@ def _digest_of(secret: str) -> bytes:
         return bytes.fromhex(found[1])
     if _ANY_HASH.match(secret):
         raise ValueError("write a hashed secret as sha256: and 64 hex digits")
-    if not (secret and secret.isascii() and secret.isprintable()):
+    if not secret:
+        raise ValueError("the secret is empty")
+    if not (secret.isascii() and secret.isprintable()):
         raise ValueError("a secret must be printable ASCII, which is all that a header can carry")
     return digest(secret)

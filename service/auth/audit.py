@@ -107,8 +107,9 @@ class AuditLog:
         while waiting or unwritten or not self._closing.is_set():
             if not (waiting or unwritten):
                 self._has_lines.wait()
+            if len(waiting) < _BATCH_LINES:
                 self._closing.wait(_BATCH_SECONDS)
-                self._has_lines.clear()
+            self._has_lines.clear()
             for _ in range(0 if unwritten else min(len(waiting), _BATCH_LINES)):
                 unwritten += orjson.dumps(waiting.popleft(), option=orjson.OPT_APPEND_NEWLINE)
             try:

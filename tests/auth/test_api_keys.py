@@ -82,7 +82,7 @@ def test_scopes_are_a_list_or_words(key_file, scopes):
         (f'alice = {{ key = "{SECRET}", scope = "a" }}', "scopes = "),
         ("alice = 12345678901234567", 'write "name" = '),
         ("alice = []", 'write "name" = '),
-        ('alice = ""', "printable ASCII"),
+        ('alice = ""', "is empty"),
         (f'alice = "{SECRET}é"', "printable ASCII"),
         ('alice = "guessable"', "can be guessed"),
         (f'alice = "{HASHED[:-1]}"', "64 hex digits"),

@@ -1,11 +1,12 @@
 """Field case 23 against the SDKs that need environments of their own."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from a2ad.core import keys, signing
-from tests.support.environments import python_environment
+from tests.support.environments import js_sdk_folder, legacy_sdk_python, node_command
 from tests.support.processes import run_command
 
 pytestmark = pytest.mark.interop
@@ -28,7 +29,7 @@ print(card.model_dump_json(exclude_none=True))
 async def test_the_python_sdk_for_0_3_and_we_verify_each_other(
     serve, cafe, key_file, issuer, signing_key
 ):
-    python, path = python_environment("sdk-0.3-signing", "a2a-sdk[signing]==0.3.26"), signing_key()
+    python, path = legacy_sdk_python(), signing_key()
     cafe.skill(id="pay", description="Pay.", scopes=["pay"])(lambda run: "paid")
     ways = {"api_keys": key_file(), "trusted_proxies": "127.0.0.6", **issuer.settings}
     server = await serve(cafe, signing_keys=path, **ways)
@@ -41,3 +42,14 @@ async def test_the_python_sdk_for_0_3_and_we_verify_each_other(
     assert card.security_schemes == server.card().security_schemes
     with pytest.raises(signing.UntrustedCard):
         signing.verify_card(json.loads(theirs) | {"url": "https://evil.test"}, keys.load_keys(path))
+
+
+async def test_the_js_sdk_and_we_verify_each_other(serve, cafe, key_file, signing_key):
+    command = node_command(js_sdk_folder(), Path(__file__).with_name("verify_card.mjs"))
+    path = signing_key()
+    server = await serve(cafe, signing_keys=path, api_keys=key_file())
+    code, theirs, error = await run_command(*command, server.url, path)
+    assert code == 0, error
+    # The SDK prints a line for each signature that it passes over.
+    document = json.loads(theirs[theirs.rindex('{"name"') :])
+    assert signing.verify_card(document, keys.load_keys(path)).card.name == "Café"
