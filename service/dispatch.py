@@ -32,6 +32,7 @@ from .card import build_card, extensions_of, has_extended_card
 from .engine.engine import Engine
 from .engine.feeds import EventStream
 from .engine.intake import Send
+from .engine.replies import Reply
 from .push.webhooks import Webhooks
 from .settings import Settings
 from .telemetry import tracing
@@ -98,10 +99,10 @@ class Dispatcher:
         except A2AError as error:
             raise self._refuse("", call, error, time.perf_counter()) from None
 
-    async def call(self, method: Method, request: Message, call: Call) -> Message:
+    async def call(self, method: Method, request: Message, call: Call) -> Reply:
         """Raises only A2AError."""
-        reply: Message = await self._dispatch(method, request, call)
-        return reply
+        result = await self._dispatch(method, request, call)
+        return result if isinstance(result, Reply) else Reply(result)
 
     async def stream(self, method: Method, request: Message, call: Call) -> EventStream:
         """Errors that come before the first event are raised here."""
@@ -143,7 +144,8 @@ class Dispatcher:
     # One call
 
     async def _dispatch(self, method: Method, request: Any, call: Call) -> Any:
-        await self.authenticate(call)
+        if not call.authenticated:
+            await self.authenticate(call)
         started = time.perf_counter()
         try:
             with tracing.call_span(method.name, call):
@@ -236,7 +238,8 @@ class Dispatcher:
 def _task_named(request: Any) -> str:
     if isinstance(request, pb.SendMessageRequest):
         return request.message.task_id
-    return str(request.task_id if hasattr(request, "task_id") else getattr(request, "id", ""))
+    fields = request.DESCRIPTOR.fields_by_name
+    return str(request.task_id if "task_id" in fields else request.id if "id" in fields else "")
 
 
 def _check_version(call: Call) -> None:

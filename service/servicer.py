@@ -51,7 +51,7 @@ class Servicer:
                 await _abort(context, error)
             if call.extensions:
                 await _send_headers(context, call)
-            return reply.SerializeToString()
+            return reply.message.SerializeToString()
 
         return handle
 

@@ -22,6 +22,7 @@ from .listing import list_tasks
 from .live import LiveTask
 from .patience import despite_cancellation
 from .reading import trim_history
+from .replies import Reply, ReplyCache
 from .scheduler import Scheduler, shutting_down
 from .sweeper import Sweeper
 from .watcher import Watcher
@@ -49,6 +50,7 @@ class Engine:
         self._canceller = Canceller(store, self.committer, self.scheduler)
         self._watcher = Watcher(store, self.scheduler, self.feeds)
         self._sweeper = Sweeper(store.upkeep, self._canceller, list(agents), settings)
+        self._replies = ReplyCache()
         self._loops: list[asyncio.Task[None]] = []
         self.on_written: list[Callable[[Write], None]] = []
         """Called after each write that this node commits."""
@@ -159,10 +161,16 @@ class Engine:
         stream = EventStream(opening, row.seq, until)
         return stream if row.state in until else self.feeds.attach(row.id, stream, current=current)
 
-    async def get(self, agent: Agent, request: pb.GetTaskRequest, call: Call) -> pb.Task:
-        row, task = await self.reader.view(agent.tenant, call.caller.id, request.id)
-        trim_history(task, _history_length(request), row.size)
-        return task
+    async def get(self, agent: Agent, request: pb.GetTaskRequest, call: Call) -> Reply:
+        owner, length = (agent.tenant, call.caller.id, request.id), _history_length(request)
+        cached = self._replies.get(request.id, length)
+        if cached and cached[0] == await self.reader.row(*owner):
+            return cached[1]
+        row, task = await self.reader.view(*owner)
+        trim_history(task, length, row.size)
+        reply = Reply(task)
+        self._replies.put(row, length, reply)
+        return reply
 
     async def list_tasks(
         self, agent: Agent, request: pb.ListTasksRequest, call: Call

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from a2ad.core.lifecycle import Fold
 from a2ad.generated import a2a_pb2 as pb
 
 from ..store.contract import Segment, StoredTask
+from .replies import Reply
 
 # Folding more events than this would hold up the event loop.
 _LONG_LOG = 1000
@@ -16,10 +16,11 @@ _LONG_LOG = 1000
 _FOLDER = ThreadPoolExecutor(1, "a2ad-fold")
 
 
-class Event:
+class Event(Reply):
     """Serialised once. The log and every subscriber share it, and none may change it."""
 
-    __slots__ = ("message", "rendered", "seq", "state", "wire")
+    __slots__ = ("seq", "state", "wire")
+    message: pb.StreamResponse
 
     def __init__(
         self, seq: int, message: pb.StreamResponse, state: int = 0, wire: bytes | None = None
@@ -29,8 +30,7 @@ class Event:
         self.state = state
         """The state that it puts the task in; 0 if it carries no status."""
         self.wire = wire or message.SerializeToString()
-        self.rendered: dict[str, Any] = {}
-        """For bindings to keep their own encodings in."""
+        self.rendered = {}
 
 
 def pack(events: Sequence[Event], message: bytes | None) -> Segment:

@@ -17,6 +17,7 @@ from a2ad.core.validation import check_count
 from ..call import Call
 from ..dispatch import Dispatcher
 from ..engine.events import Event
+from ..engine.replies import Reply
 from ..settings import Settings
 from . import sse
 from .body import read_body
@@ -48,7 +49,7 @@ class Exchange(ABC):
     def decode(self, body: bytes) -> tuple[Method, Message]: ...
 
     @abstractmethod
-    def reply(self, result: Message) -> web.Response: ...
+    def reply(self, result: Reply) -> web.Response: ...
 
     @abstractmethod
     def refuse(self, error: A2AError) -> web.Response:
@@ -115,11 +116,11 @@ def set_from_path(message: Message, name: str, value: str) -> None:
     setattr(message, name, value)
 
 
-def event_json(event: Event) -> bytes:
-    """Made once for all of the event's subscribers."""
-    rendered: bytes | None = event.rendered.get(JSON)
+def json_of(reply: Reply) -> bytes:
+    """Made once for all who are sent it."""
+    rendered: bytes | None = reply.rendered.get(JSON)
     if rendered is None:
-        rendered = event.rendered[JSON] = codec.dumps(codec.to_json(event.message))
+        rendered = reply.rendered[JSON] = codec.dumps(codec.to_json(reply.message))
     return rendered
 
 

@@ -20,8 +20,9 @@ from a2ad.core.methods import JSONRPC, LEGACY_VERSION, METHODS, VERSION, Method
 from a2ad.generated import a2a_pb2 as pb
 
 from ..engine.events import Event
+from ..engine.replies import Reply
 from . import sse
-from .exchange import Exchange, event_json, set_from_path
+from .exchange import Exchange, json_of, set_from_path
 
 # Proxies and HTTP libraries act on these, so they keep their status. Other errors travel in a 200.
 _TRANSPORT_STATUSES = {401, 403, 413, 429, 503}
@@ -81,10 +82,10 @@ class JsonRpcExchange(Exchange):
                 metadata={"supported": VERSION},
             )
 
-    def reply(self, result: Message) -> web.Response:
+    def reply(self, result: Reply) -> web.Response:
         name = self._legacy_name
-        document = legacy.write_result(name, result) if name else codec.to_json(result)
-        return self.respond(self._envelope(b"result", codec.dumps(document)))
+        body = codec.dumps(legacy.write_result(name, result.message)) if name else json_of(result)
+        return self.respond(self._envelope(b"result", body))
 
     def refuse(self, error: A2AError) -> web.Response:
         body = self.encode_error(error)
@@ -101,7 +102,7 @@ class JsonRpcExchange(Exchange):
                 b"event: %b\n" % kind + sse.event_frame(event, self._envelope(b"result", data))
                 for kind, data in _in_legacy(event, event.state in _FINAL_STATES[self._legacy_name])
             )
-        return sse.event_frame(event, self._envelope(b"result", event_json(event)))
+        return sse.event_frame(event, self._envelope(b"result", json_of(event)))
 
     def encode_error(self, error: A2AError) -> bytes:
         return self._envelope(b"error", codec.dumps(codec.error_to_jsonrpc(error)))

@@ -11,8 +11,9 @@ from a2ad.core.errors import A2AError, invalid
 from a2ad.core.methods import HTTP_JSON, Method
 
 from ..engine.events import Event
+from ..engine.replies import Reply
 from . import sse
-from .exchange import JSON, Exchange, event_json, set_from_path
+from .exchange import JSON, Exchange, json_of, set_from_path
 
 A2A_JSON = "application/a2a+json"
 _BOOLEANS = {"true": True, "false": False}
@@ -48,14 +49,14 @@ class RestExchange(Exchange):
                         raise invalid(field.json_name, "is given twice, with different values")
         return source
 
-    def reply(self, result: Message) -> web.Response:
-        return self.respond(codec.dumps(codec.to_json(result)), 200, self._media_type())
+    def reply(self, result: Reply) -> web.Response:
+        return self.respond(json_of(result), 200, self._media_type())
 
     def refuse(self, error: A2AError) -> web.Response:
         return self.respond(self.encode_error(error), error.http_status, self._media_type())
 
     def frame(self, event: Event) -> bytes:
-        return sse.event_frame(event, event_json(event))
+        return sse.event_frame(event, json_of(event))
 
     def encode_error(self, error: A2AError) -> bytes:
         return codec.dumps(codec.error_to_rest(error))

@@ -11,7 +11,7 @@ import sqlite3
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import orjson
 
@@ -39,6 +39,13 @@ class Database:
 
     def read(self, work: Work[T]) -> T:
         return _read(self._reader, work)
+
+    def first(self, query: str, values: tuple[object, ...]) -> Any:
+        """The only row of one statement, or None. That needs no transaction around it."""
+        try:
+            return self._reader.execute(query, values).fetchone()
+        except sqlite3.OperationalError as error:
+            raise _unavailable(error) from error
 
     async def read_aside(self, work: Work[T]) -> T:
         loop = asyncio.get_running_loop()

@@ -7,23 +7,19 @@ from ..contract import Segment, StoredTask, TaskFilter, TaskRow
 from .database import json_list
 
 ROW = ", ".join(TaskRow._fields)
-_ROW_BY_ID = f"SELECT {ROW} FROM tasks WHERE id = ?"
+ROW_BY_ID = f"SELECT {ROW} FROM tasks WHERE id = ?"
 _SEGMENTS = """
     SELECT first_seq, body, message FROM log WHERE task_id = ? AND last_seq > ? ORDER BY last_seq
 """
-
-
-def find_row(db: Connection, task_id: str) -> TaskRow | None:
-    found = db.execute(_ROW_BY_ID, (task_id,)).fetchone()
-    return TaskRow._make(found) if found else None
 
 
 def load_tasks(db: Connection, task_ids: Iterable[str], budget: float) -> list[StoredTask] | None:
     """None as soon as their sizes add up to more than `budget`."""
     tasks = []
     for task_id in task_ids:
-        if not (row := find_row(db, task_id)):
+        if not (found := db.execute(ROW_BY_ID, (task_id,)).fetchone()):
             continue
+        row = TaskRow._make(found)
         if (budget := budget - row.size) < 0:
             return None
         snapshot = None

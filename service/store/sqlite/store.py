@@ -129,7 +129,8 @@ class SqliteStore:
         return tasks or []
 
     async def row(self, task_id: str) -> TaskRow | None:
-        return self._db.read(lambda db: reads.find_row(db, task_id))
+        found = self._db.first(reads.ROW_BY_ID, (task_id,))
+        return TaskRow._make(found) if found else None
 
     async def records(self, task_id: str) -> dict[str, bytes]:
         query = "SELECT key, value FROM records WHERE task_id = ?"
@@ -142,7 +143,7 @@ class SqliteStore:
         query = (
             "SELECT id FROM receipts JOIN tasks ON id = task_id WHERE key = ? AND expires_at > ?"
         )
-        found = self._db.read(lambda db: db.execute(query, (key, now_ms())).fetchone())
+        found = self._db.first(query, (key, now_ms()))
         return found[0] if found else None
 
     async def heads(self, task_ids: Collection[str]) -> dict[str, Head]:
