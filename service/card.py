@@ -34,7 +34,7 @@ def build_card(
         capabilities=pb.AgentCapabilities(
             streaming=True,
             push_notifications=settings.push,
-            extended_agent_card=has_extended_card(agent) or None,
+            extended_agent_card=has_extended_card(agent),
             extensions=map(_describe_extension, extensions_of(agent, skills, settings)),
         ),
         default_input_modes=_union(skill.input_modes for skill in skills),

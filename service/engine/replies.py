@@ -1,4 +1,4 @@
-"""Replies, and a cache that spares a task that is read again from being folded and encoded again."""
+"""Replies, and a cache that saves a task read twice from being folded and encoded anew."""
 
 from collections import OrderedDict
 from typing import Any
