@@ -22,6 +22,7 @@ _FLAGS = [
     "--push-allow=127.0.0.1",
     "--audit-log=off",
 ]
+_DRAIN_SECONDS = 30
 _QUICK_RECONNECT = [("grpc.max_reconnect_backoff_ms", 500)]
 
 
@@ -72,7 +73,11 @@ class Fleet:
 
     async def _restart(self, replica, number):
         async with self._turns[replica]:
-            code = await replica.kill(number)
+            try:
+                async with asyncio.timeout(_DRAIN_SECONDS):
+                    code = await replica.kill(number)
+            except TimeoutError:
+                code = await replica.kill()
             if code != (0 if number == signal.SIGTERM else -number):
                 self.bad_exits.append(code)
             # As a supervisor would: a replica refuses to start while the database is down.

@@ -105,7 +105,10 @@ class Hints:
         while not lost.is_set():
             self._echo.clear()
             self._pending.set()
-            await asyncio.wait_for(self._echo.wait(), ECHO_SECONDS)
+            # Not wait_for, which on Python 3.11 drops a cancellation that comes with the result.
+            async with asyncio.timeout(ECHO_SECONDS):
+                await self._echo.wait()
             self.listening = True
             with suppress(TimeoutError):
-                await asyncio.wait_for(lost.wait(), ECHO_SECONDS)
+                async with asyncio.timeout(ECHO_SECONDS):
+                    await lost.wait()
