@@ -1,14 +1,11 @@
 """`a2ad serve`: one flag for each setting, and the life of the serving process."""
 
 import asyncio
-import gc
 import inspect
 import logging
 import os
-import resource
 import shlex
 import signal
-import sys
 import threading
 import typing
 from contextlib import suppress
@@ -26,6 +23,7 @@ from a2ad.service.settings import GROUPS, Settings, default_as_typed, flag
 from a2ad.service.store import is_postgres
 from a2ad.service.telemetry import logs, tracing
 
+from . import tuning
 from .supervisor import supervise
 
 log = logging.getLogger("a2ad")
@@ -54,7 +52,7 @@ def serve(
         raise SetupError("--workers needs --store postgresql://...: SQLite serves one process")
     if worker is None and (settings.workers > 1 or settings.reload):
         raise typer.Exit(uvloop.run(supervise(settings, targets)))
-    _tune_process()
+    tuning.before_start()
     agents = load_agents(targets)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         loop = runner.get_loop()
@@ -70,17 +68,6 @@ def serve(
         last_resort.start()
 
 
-def _tune_process() -> None:
-    # Without this, each of grpcio's threads preempts the event loop whenever it wakes.
-    if sys.platform == "linux":
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    # Each open stream over HTTP/1.1 is a socket.
-    with suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 async def _serve(agents: list[Agent], settings: Settings, worker: int | None) -> None:
     loop = asyncio.get_running_loop()
     stop, hurry = asyncio.Event(), asyncio.Event()
@@ -92,9 +79,7 @@ async def _serve(agents: list[Agent], settings: Settings, worker: int | None) ->
     tracing.export_if_configured()
     server = Server(*agents, settings=settings)
     await server.start()
-    # What start-up made lives for good, and short-lived objects need fewer looks than the default.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    tuning.after_start()
     if not worker:
         print(_banner(server), flush=True)
     await stop.wait()

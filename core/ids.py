@@ -2,15 +2,40 @@
 
 import os
 import time
+from functools import lru_cache
+
+# Random bytes are drawn in batches, since each draw is a system call that gives up the GIL.
+_noise: list[str] = []
+os.register_at_fork(after_in_child=_noise.clear)
+
+
+def _take_noise() -> str:
+    """Sixteen random hex digits."""
+    try:
+        return _noise.pop()
+    except IndexError:
+        _noise.extend(os.urandom(8 * 256).hex(" ", 8).split())
+        return _take_noise()
+
+
+@lru_cache(maxsize=1)
+def _clock(millis: int) -> str:
+    return f"{millis >> 16:08x}-{millis & 0xFFFF:04x}-7"
+
+
+_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 
 
 def new_id() -> str:
     """A UUID of version 7, with 62 random bits and a clock finer than the millisecond."""
     millis, nanos = divmod(time.time_ns(), 1_000_000)
-    clock = f"{millis:012x}7{nanos >> 8:03x}"
-    noise = os.urandom(8).hex()
-    variant = "89ab"[int(noise[0], 16) & 3]
-    return f"{clock[:8]}-{clock[8:12]}-{clock[12:]}-{variant}{noise[1:4]}-{noise[4:]}"
+    noise = _take_noise()
+    return f"{_clock(millis)}{nanos >> 8:03x}-{_VARIANT[noise[0]]}{noise[1:4]}-{noise[4:]}"
+
+
+def new_revision() -> int:
+    """63 random bits."""
+    return int(_take_noise(), 16) >> 1
 
 
 def now_ms() -> int:

@@ -87,7 +87,8 @@ class Content:
     __slots__ = ("parts",)
 
     def __init__(self, parts: Sequence[pb.Part]) -> None:
-        self.parts = parts
+        # A list: iterating protobuf's own container ends on a costly IndexError.
+        self.parts = parts[:]
 
     @property
     def text(self) -> str:

@@ -18,7 +18,9 @@ def chunk_event(live: LiveTask, artifact_id: str, parts: Sequence[pb.Part]) -> p
     update.task_id, update.context_id = live.row.id, live.row.context_id
     artifact = update.artifact
     artifact.artifact_id = artifact_id
-    artifact.parts.extend(parts)
+    for part in parts:
+        # `extend` would encode the part and parse it again.
+        artifact.parts.add().CopyFrom(part)
     return event
 
 

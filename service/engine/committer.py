@@ -39,8 +39,9 @@ class Committer:
 
     def schedule(self, live: LiveTask) -> None:
         self._waiting[live] = None
-        self._has_work.set()
-        self.idle.clear()
+        if not self._has_work.is_set():
+            self._has_work.set()
+            self.idle.clear()
 
     async def run(self) -> None:
         try:

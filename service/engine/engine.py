@@ -100,7 +100,8 @@ class Engine:
             row, task = live.row, live.task
         else:
             row, task = await self._view(send, accepted, not configuration.return_immediately)
-        reply = pb.SendMessageResponse(task=task)
+        reply = pb.SendMessageResponse()
+        reply.task.CopyFrom(task)
         trim_history(reply.task, _history_length(configuration), row.size)
         return reply
 
@@ -195,7 +196,8 @@ def _history_length(holder: pb.SendMessageConfiguration | pb.GetTaskRequest) -> 
 
 
 def _snapshot(row: TaskRow, task: pb.Task, history_length: int | None) -> Event:
-    message = pb.StreamResponse(task=task)
+    message = pb.StreamResponse()
+    message.task.CopyFrom(task)
     trim_history(message.task, history_length, row.size)
     return Event(row.seq, message, row.state)
 

@@ -31,6 +31,10 @@ PermitTask = Callable[[Agent, Caller], Awaitable[AbstractContextManager[None]]]
 class WebhookFor(Protocol):
     """The webhook that came with a send."""
 
+    @property
+    def record_key(self) -> str:
+        """Marks, among the task's records, that a send has brought this webhook."""
+
     def __call__(self, task_id: str, skipped: int) -> Webhook:
         """Make it, given the last event that it is not to be sent."""
 
@@ -249,7 +253,7 @@ class Intake:
 def _make_canonical(message: pb.Message) -> None:
     """Remove what one binding keeps and another drops, so that a repeat looks the same on all."""
     message.DiscardUnknownFields()
-    holders: list[pb.Message | pb.Part] = [message, *message.parts]
+    holders: list[pb.Message | pb.Part] = [message, *message.parts[:]]
     for holder in holders:
         if holder.HasField("metadata") and not holder.metadata.fields:
             holder.ClearField("metadata")
@@ -263,7 +267,7 @@ def _with_ids(message: pb.Message, task_id: str, context_id: str) -> bytes:
 
 def _origin(send: Send) -> Origin:
     call = send.call
-    modes = tuple(send.request.configuration.accepted_output_modes)
+    modes = send.request.configuration.accepted_output_modes[:]
     return Origin(tuple(call.caller.scopes), call.extensions, modes, call.trace, call.hops)
 
 
@@ -274,6 +278,7 @@ def _note_call(live: LiveTask, send: Send, receipt: Receipt | None, origin: Orig
     changes.receipt = receipt
     if send.webhook_for:
         changes.webhook = send.webhook_for(live.row.id, live.row.seq)
+        live.record(send.webhook_for.record_key, b"")
 
 
 def _check_caller(send: Send, skill: Skill) -> None:

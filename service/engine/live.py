@@ -5,14 +5,13 @@ only when a write has committed, so whatever is read from them may be shown.
 """
 
 import asyncio
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from a2ad.core.extensions import SKILL_ID
-from a2ad.core.ids import new_id, now_ms
+from a2ad.core.ids import new_id, new_revision, now_ms
 from a2ad.core.lifecycle import AT_REST, FAILED, MOVES, PARKED, SUBMITTED, WORKING, Fold
 from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
@@ -59,6 +58,7 @@ class Changes:
 
 class LiveTask:
     def __init__(self, queue: Queue, row: TaskRow, fold: Fold, *, owned: bool = False) -> None:
+        self._loop = asyncio.get_running_loop()
         self._queue = queue
         self._fold = fold
         self.row = row
@@ -232,7 +232,7 @@ class LiveTask:
         changes = self.gathering or self._writing
         if changes is None:
             return self.outcome or Outcome.WRITTEN
-        waiter: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        waiter: asyncio.Future[Outcome] = self._loop.create_future()
         changes.waiters.append((waiter, patient))
         return await waiter
 
@@ -240,7 +240,7 @@ class LiveTask:
         """Whether a writer should wait for `flushed` before it adds more."""
         if not self._hogging_since:
             self._hogging_since = time.monotonic()
-            asyncio.get_running_loop().call_soon(self._loop_has_turned)
+            self._loop.call_soon(self._loop_has_turned)
         changes = self.gathering
         return changes is not None and (
             len(changes.events) >= _BACKLOG_EVENTS
@@ -253,7 +253,7 @@ class LiveTask:
 
     async def until_done(self) -> None:
         if self.outcome is None:
-            waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            waiter: asyncio.Future[None] = self._loop.create_future()
             self._done_waiters.append(waiter)
             await waiter
 
@@ -269,7 +269,7 @@ class LiveTask:
             self.state,
             self._status_at,
             self.seq,
-            int.from_bytes(os.urandom(8)) >> 1,
+            new_revision(),
             self.crashes,
             self.worked,
             self.size,

@@ -61,6 +61,7 @@ class Scheduler:
             self._done,
             self.recall,
         )
+        self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._turns: set[Turn] = set()
         """Every turn that holds a place, including those whose acceptance is not yet committed."""
@@ -120,7 +121,7 @@ class Scheduler:
 
     def spawn(self, work: Coroutine[Any, Any, None], name: str) -> None:
         # In a context of its own, so that nothing of the request that started it leaks in.
-        task = asyncio.get_running_loop().create_task(work, name=name, context=self._context.copy())
+        task = self._loop.create_task(work, name=name, context=self._context.copy())
         self._coroutines.add(task)
         task.add_done_callback(self._coroutines.discard)
 

@@ -69,14 +69,16 @@ MIGRATIONS = [
     CREATE INDEX webhooks_given_up ON webhooks (task_id) WHERE error IS NOT NULL;
 
     CREATE TRIGGER task_added AFTER INSERT ON tasks BEGIN
-        INSERT INTO counts VALUES (new.agent, new.caller, new.state, 1)
-            ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+        INSERT OR IGNORE INTO counts VALUES (new.agent, new.caller, new.state, 0);
+        UPDATE counts SET tasks = tasks + 1
+            WHERE agent = new.agent AND caller = new.caller AND state = new.state;
     END;
     CREATE TRIGGER task_moved AFTER UPDATE OF state ON tasks WHEN new.state != old.state BEGIN
         UPDATE counts SET tasks = tasks - 1
             WHERE agent = old.agent AND caller = old.caller AND state = old.state;
-        INSERT INTO counts VALUES (new.agent, new.caller, new.state, 1)
-            ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+        INSERT OR IGNORE INTO counts VALUES (new.agent, new.caller, new.state, 0);
+        UPDATE counts SET tasks = tasks + 1
+            WHERE agent = new.agent AND caller = new.caller AND state = new.state;
         DELETE FROM records WHERE new.state IN (3, 4, 5, 7) AND task_id = new.id
             AND (new.state, key) != (4, 'metadata');
     END;
