@@ -28,11 +28,15 @@ _OPTIONS = {
     # Our pings hold a silent stream open through proxies, and find peers that have vanished.
     "grpc.keepalive_time_ms": 15_000,
     "grpc.keepalive_timeout_ms": 20_000,
+    # grpcio waits this long instead for a ping of its own, such as the one that gauges the link.
+    "grpc.http2.ping_timeout_ms": 20_000,
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.max_pings_without_data": 0,
     # A mesh may ping as often as it likes.
     "grpc.http2.max_ping_strikes": 0,
     "grpc.server_handshake_timeout_ms": 10_000,
+    # A connection with no call. Its client makes another when it needs one.
+    "grpc.max_connection_idle_ms": 300_000,
     # By default grpcio cancels calls at random once a burst has a thousand waiting.
     "grpc.server.max_pending_requests": 20_000,
     "grpc.server.max_pending_requests_hard_limit": 40_000,

@@ -1,0 +1,85 @@
+"""Connections to the gRPC port that stall or die, spoken to in bare HTTP/2."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from a2ad.core.methods import METHODS
+from a2ad.service import grpc_port
+from tests.support.wire import text_of
+
+DATA, HEADERS, SETTINGS, PING, GOAWAY = 0, 1, 4, 6, 7
+ACK, END_HEADERS = 1, 4
+
+
+def frame(kind, flags=0, stream=0, payload=b""):
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+
+def half_a_call(method):
+    headers = {
+        ":method": "POST",
+        ":scheme": "http",
+        ":path": METHODS[method].grpc_path,
+        ":authority": "localhost",
+        "content-type": "application/grpc",
+        "te": "trailers",
+    }
+    block = "".join(f"\0{chr(len(k))}{k}{chr(len(v))}{v}" for k, v in headers.items()).encode()
+    return frame(HEADERS, END_HEADERS, 1, block) + frame(DATA, 0, 1, b"\0\0\0\1\0half")
+
+
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS)
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    for name, value in grpc_port._OPTIONS.items():
+        if name.endswith("_ms"):
+            monkeypatch.setitem(grpc_port._OPTIONS, name, min(value, 500))
+
+
+@pytest.fixture
+async def server(agent, serve):
+    return await serve(agent)
+
+
+@pytest.fixture
+def frames_until_closed(server, stack):
+    async def frames_until_closed(sent, answers_pings):
+        host, _, port = server.grpc_address.rpartition(":")
+        reader, writer = await asyncio.open_connection(host, port)
+        stack.callback(writer.close)
+        writer.write(sent)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while head := await reader.readexactly(9):
+                payload = await reader.readexactly(int.from_bytes(head[:3]))
+                kind, flags = head[3:5]
+                if kind in (SETTINGS, PING) and answers_pings and not flags & ACK:
+                    writer.write(frame(kind, ACK, 0, payload if kind == PING else b""))
+                yield kind, payload
+
+    return frames_until_closed
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    ("sent", "answers_pings"),
+    [
+        pytest.param(b"", False, id="silent"),
+        pytest.param(PREFACE[:9], False, id="half a preface"),
+        pytest.param(PREFACE + half_a_call("SendMessage"), False, id="vanished in a call"),
+        pytest.param(PREFACE, True, id="idle"),
+    ],
+)
+async def test_a_connection_that_does_nothing_is_closed(frames_until_closed, sent, answers_pings):
+    assert GOAWAY in [kind async for kind, _ in frames_until_closed(sent, answers_pings)]
+
+
+async def test_a_call_in_progress_is_spared(server, dial, release, frames_until_closed):
+    call = asyncio.create_task((await dial(server)).send(skill="wait"))
+    async for _ in frames_until_closed(PREFACE, True):
+        pass
+    release.set()
+    assert text_of(await call) == "released"
