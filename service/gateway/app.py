@@ -72,6 +72,8 @@ class Gateway:
         if path.startswith(settings.prefix):
             methods, fields = routes.match(path.removeprefix(settings.prefix))
             if method := methods.get(request.method):
+                # A shared cache cannot tell that an API key or a certificate made a reply private.
+                headers["Cache-Control"] = "no-store"
                 return RestExchange(dispatcher, settings, request, headers).at(method, fields)
             if methods:
                 raise _WrongVerb(path, *methods)

@@ -127,3 +127,10 @@ async def test_extensions_are_echoed_under_the_callers_header(start, agent, head
     for path, body in [("/message:stream", send()), ("/", envelope("SendMessage", send()))]:
         async with http.post(path, json=body, headers=asked) as response:
             assert response.headers[header] == "urn:a,urn:b"
+
+
+async def test_no_cache_may_keep_a_callers_reply(start):
+    http = await start()
+    _, reply = await fetch(http, "POST", "/message:send", json=send())
+    for path in ("/tasks", f"/tasks/{reply['task']['id']}", "/tasks/none", "/extendedAgentCard"):
+        assert (await fetch(http, "GET", path))[0].headers["Cache-Control"] == "no-store"
