@@ -7,7 +7,7 @@ import ssl
 import sys
 from collections.abc import Awaitable, Callable
 
-from aiohttp import web
+from aiohttp import ClientConnectionResetError, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from .settings import GatewaySettings
@@ -19,8 +19,9 @@ _HEADER_BYTES = 32 * 1024
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Malformed HTTP gets its 400. The log would quote it, credentials and all."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    """Not so a caller who hangs up, nor malformed HTTP, which is quoted with its credentials."""
+    theirs = (ClientConnectionResetError, HttpProcessingError)
+    return not (record.exc_info and isinstance(record.exc_info[1], theirs))
 
 
 log = logging.getLogger("a2ad.gateway")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from a2ad import InputRequired, Run
-from a2ad.service.gateway import connections
+from a2ad.service.gateway import connections, sse
 from tests.gateway.documents import fetch, send
 from tests.support.waiting import eventually
 
@@ -101,6 +101,24 @@ async def test_malformed_http_is_refused_and_not_logged(start, connect, caplog):
     reader, _ = await connect(b"GET / HTTP/1.1\r\nAuthorization: Bearer secret\x01\r\n\r\n")
     assert b" 400 " in await reader.readline()
     assert "secret" not in caplog.text
+
+
+async def test_a_caller_that_hangs_up_during_a_write_is_no_error(
+    start, connect, monkeypatch, caplog
+):
+    relay, relayed = sse.relay, asyncio.Event()
+
+    async def relay_to_closing_socket(stream, response, *rest):
+        response._req.transport.close()
+        relayed.set()
+        await relay(stream, response, *rest)
+
+    monkeypatch.setattr(sse, "relay", relay_to_closing_socket)
+    await start()
+    body = json.dumps(send()).encode()
+    reader, _ = await connect(post_head(len(body)).replace(b":send", b":stream") + body)
+    await reader.read()
+    assert relayed.is_set() and "Traceback" not in caplog.text
 
 
 async def test_bytes_that_are_not_text_cause_no_internal_error(start, connect):
