@@ -75,6 +75,7 @@ def _check_message(message: pb.Message, limits: Limits) -> None:
         check_part(part, f"message.parts[{index}]", limits.depth)
     if message.HasField("metadata"):
         values.check(message.metadata, "message.metadata", limits.depth)
+    check_count(len(message.extensions), "message.extensions", limits)
     if references := message.reference_task_ids:
         check_count(len(references), "message.referenceTaskIds", limits)
         for index, task_id in enumerate(references):

@@ -14,8 +14,9 @@ from .values import MAX_DEPTH
 
 M = TypeVar("M", bound=Message)
 
-# Finding the culprit costs Python time for each field, so it is given up on in a huge message.
+# Finding the culprit costs time and memory for each field, so it is given up on in a huge message.
 _MOST_FIELDS = 2000
+_MOST_BYTES = 2**20
 
 
 def copy_of(message: M) -> M:
@@ -28,7 +29,7 @@ def parse(kind: type[M], wire: bytes) -> M:
     try:
         return kind.FromString(wire)
     except DecodeError:
-        fault = _find_fault(kind.DESCRIPTOR, wire, "")
+        fault = _find_fault(kind.DESCRIPTOR, wire, "") if len(wire) <= _MOST_BYTES else None
         raise fault or InvalidParams(f"The request is not a valid {kind.DESCRIPTOR.name}") from None
 
 

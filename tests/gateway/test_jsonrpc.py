@@ -1,13 +1,13 @@
 import json
 
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from a2ad.core import legacy
 from a2ad.core.methods import METHODS
+from tests.core.fuzzing import drawn
 from tests.gateway.documents import envelope, fetch, legacy_send, reason, rpc, rpc_frames, send
-from tests.support.json_strategies import damaged, quick
+from tests.support.json_strategies import damaged
 
 JSON = {"Content-Type": "application/json"}
 
@@ -74,15 +74,8 @@ def damaged_calls(count):
     calls = [envelope(name, params) for name in (*METHODS, *legacy.METHODS)]
     calls += [envelope("SendMessage", new | {"configuration": {"historyLength": 1}})] * 10
     calls += [envelope("message/send", old | {"configuration": {"blocking": True}})] * 10
-    drawn = []
-
-    @quick(count)
-    @given(st.sampled_from(calls).flatmap(lambda call: st.tuples(st.just(call), damaged(call))))
-    def draw(pair):
-        drawn.append(pair)
-
-    draw()
-    return drawn
+    pairs = st.sampled_from(calls).flatmap(lambda call: st.tuples(st.just(call), damaged(call)))
+    return drawn(pairs, count)
 
 
 async def test_no_damage_to_a_call_causes_an_internal_error(start, caplog):

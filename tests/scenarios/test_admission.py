@@ -52,6 +52,7 @@ async def test_bad_input_is_refused_by_field_and_stores_nothing(agent, start):
         (send(context_id="a\0b"), "message.contextId"),
         (send(context_id="c" * 257), "message.contextId"),
         (send(reference_task_ids=["ok", "\0"]), "message.referenceTaskIds[1]"),
+        (send(extensions=["urn:x"] * 4), "message.extensions"),
         (send(role=0), "message.role"),
         (send(role=99), "message.role"),
         (send(parts=[]), "message.parts"),
