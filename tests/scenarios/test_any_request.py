@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from a2ad import InputRequired
 from a2ad.core import codec, legacy
-from a2ad.core.methods import GRPC, HTTP_JSON, LEGACY_VERSION, METHODS
+from a2ad.core.methods import GRPC, HTTP_JSON, JSONRPC, LEGACY_VERSION, METHODS
 from a2ad.generated import a2a_pb2 as pb
 from tests.core.fuzzing import drawn, spliced
 from tests.gateway.documents import envelope
