@@ -15,7 +15,8 @@ from a2ad.core.lifecycle import TERMINAL
 
 from ..engine.patience import repeat
 from ..store.contract import StoreUnavailable, Webhook, Write
-from .delivery import Deliverer, Delivery, Window
+from .delivery import Deliverer, Delivery
+from .window import Window
 
 Key = tuple[str, str]
 
@@ -24,6 +25,7 @@ Key = tuple[str, str]
 _CLAIM_GAP = 0.01
 _GAP_PER_COST = 4
 _SHARE_OF_ONE_RECEIVER = 8
+_SHARE_BEFORE_CROWDED = 4
 _WATCHED_TASKS = 20_000
 _LAST_SAVE_SECONDS = 1
 
@@ -111,16 +113,28 @@ class Courier:
         self._claim_soon()
 
     async def _claim(self) -> None:
-        if (room := self._concurrency - len(self._held)) <= 0:
+        crowded_at = self._concurrency // _SHARE_BEFORE_CROWDED
+        await self._fill(crowded_at, crowded=False)
+        if len(self._held) >= crowded_at:
+            await self._fill(self._concurrency, crowded=True)
+        calls = self._calls_by_receiver()
+        self._windows = {name: w for name, w in self._windows.items() if calls[name] or w.resting}
+
+    async def _fill(self, places: int, *, crowded: bool) -> None:
+        if (room := places - len(self._held)) <= 0:
             return
-        calls = Counter(delivery.webhook.target for delivery, _ in self._held.values())
+        calls = self._calls_by_receiver()
         # A receiver that has not been heard from gets `opening` calls, and others their window.
-        opening = Window(self._per_target).size
-        busy = {name: calls[name] + opening - each.size for name, each in self._windows.items()}
+        opening = Window(self._per_target).size(crowded=crowded)
+        busy = {
+            name: calls[name] + opening - window.size(crowded=crowded)
+            for name, window in self._windows.items()
+        }
         for webhook in await self._store.outbox.claim(room, opening, busy):
-            calls[webhook.target] += 1
             self._begin(webhook)
-        self._windows = {name: window for name, window in self._windows.items() if calls[name]}
+
+    def _calls_by_receiver(self) -> Counter[str]:
+        return Counter(delivery.webhook.target for delivery, _ in self._held.values())
 
     def _begin(self, webhook: Webhook) -> None:
         if earlier := self._held.get(_key(webhook)):

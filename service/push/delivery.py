@@ -17,6 +17,7 @@ from .configs import Unreadable, Vault
 from .payloads import Payload, next_payloads
 from .poster import Miss, Poster
 from .settings import PushSettings
+from .window import Window
 
 log = logging.getLogger("a2ad.push")
 
@@ -24,7 +25,6 @@ _LONGEST_BACKOFF = 15 * 60
 _LONGEST_RETRY_AFTER = 3600
 # After this long a webhook goes to the back of its receiver's queue.
 _TURN_SECONDS = 1
-_FEWEST_CALLS = 4
 # Times what it took to build, so that a large task that keeps changing cannot fill the process.
 _REST_AFTER_WHOLE_TASK = 4
 
@@ -34,20 +34,6 @@ def backoff(attempts: int, first: float, retry_after: float = 0) -> float:
     ceiling = min(first * 2.0 ** min(attempts - 1, 40), max(first, _LONGEST_BACKOFF))
     asked = min(retry_after, _LONGEST_RETRY_AFTER)
     return max(ceiling * random.uniform(0.5, 1), asked * random.uniform(1, 1.1))
-
-
-class Window:
-    """How many calls a receiver may have at once. It earns more by answering."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._fewest = self.size = min(most, _FEWEST_CALLS)
-
-    def adjust(self, miss: Miss | None) -> None:
-        if miss is None:
-            self.size = min(self._most, self.size + 1)
-        elif miss.overloaded:
-            self.size = max(self._fewest, self.size // 2)
 
 
 @dataclass(eq=False, slots=True)
@@ -128,8 +114,9 @@ class Deliverer:
                 if config.version == LEGACY_VERSION:
                     delivery.pause = (started - began) * _REST_AFTER_WHOLE_TASK
                 miss = await self.poster.post(webhook, config, payload.seq, body)
-                delivery.window.adjust(miss)
-                self._count(payload, miss, time.monotonic() - started)
+                seconds = time.monotonic() - started
+                delivery.window.adjust(miss, seconds)
+                self._count(payload, miss, seconds)
                 if miss:
                     return miss
             delivery.webhook = webhook._replace(delivered=payload.seq, attempts=0)

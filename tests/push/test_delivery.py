@@ -144,15 +144,31 @@ async def test_a_call_that_takes_too_long_is_made_again(start, hook):
     assert [call.seq for call in hook.calls][:2] == [1, 1]
 
 
+async def test_a_dead_receiver_is_given_four_calls(start, hook, receiver):
+    wire, dead = await start(push_timeout=100), await receiver(hang)
+    await asyncio.gather(*(wire.send(configuration=inline(dead.url)) for _ in range(20)))
+    await dead.until(lambda: len(dead.calls) == 4)
+    await hook.until_state(await wire.send(configuration=inline(hook.url)))
+    assert len(dead.calls) == 4
+
+
 async def test_dead_receivers_delay_no_other(start, hook, receiver):
-    wire = await start(push_timeout=100, push_concurrency=64)
+    """Four calls to each would be three times as many as there is room for."""
+    wire = await start(push_timeout=100, push_concurrency=32)
+    for _ in range(24):
+        dead = await receiver(hang)
+        await asyncio.gather(*(wire.send(configuration=inline(dead.url)) for _ in range(5)))
+        await dead.until(lambda dead=dead: dead.calls)
+    assert len(await hook.until_state(await wire.send(configuration=inline(hook.url)))) == 4
+
+
+async def test_a_receiver_does_not_queue_behind_the_backlog_of_dead_ones(start, hook, receiver):
+    """Even one call to each is more than there is room for."""
+    wire = await start(push_timeout=0.3, push_concurrency=8, push_backoff=900)
     dead = [await receiver(hang) for _ in range(10)]
-    await asyncio.gather(*(wire.send(configuration=inline(each.url)) for each in dead * 10))
-    for each in dead:
-        await each.until(lambda each=each: len(each.calls) == 4)
-    task = await wire.send(configuration=inline(hook.url))
-    await hook.until_state(task)
-    assert {len(each.calls) for each in dead} == {4}
+    await asyncio.gather(*(wire.send(configuration=inline(each.url)) for each in dead * 20))
+    await hook.until_state(await wire.send(configuration=inline(hook.url)))
+    assert sum(len(each.calls) for each in dead) < 100
 
 
 async def test_a_receiver_that_answers_earns_more_calls_up_to_its_share(start, hook):
