@@ -36,11 +36,18 @@ class TokenSource:
         self._token = ""
         self._renew_at = self._expires_at = -math.inf
         self._lock = asyncio.Lock()
+        self._outage: TokenUnavailable | None = None
 
     async def get(self) -> str:
-        if time.monotonic() >= self._renew_at:
+        """One caller renews. The others go on with the old token, or else share the outcome."""
+        if time.monotonic() >= (self._expires_at if self._lock.locked() else self._renew_at):
+            earlier = self._outage
             async with self._lock:
                 if time.monotonic() >= self._renew_at:
+                    if self._outage and self._outage is not earlier:
+                        raise TokenUnavailable(
+                            self._outage.message, retry_after=self._outage.retry_after
+                        )
                     await self._renew()
         return self._token
 
@@ -48,10 +55,11 @@ class TokenSource:
         now = time.monotonic()
         try:
             self._token, life = await self._fetch()
-        except TokenUnavailable:
+        except TokenUnavailable as outage:
             if time.monotonic() >= self._expires_at:
+                self._outage = outage
                 raise
-            self._renew_at = (now + self._expires_at) / 2
+            self._renew_at = (time.monotonic() + self._expires_at) / 2
         else:
             life = math.inf if life is None else life
             self._renew_at, self._expires_at = now + life * _RENEW_AT, now + life
