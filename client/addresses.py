@@ -2,11 +2,10 @@
 
 import contextlib
 import re
-import socket
-from ipaddress import ip_address
 
 from yarl import URL
 
+from a2ad.core import addresses
 from a2ad.core.errors import invalid, quoted
 
 _SCHEMES = ("http", "https", "grpc", "grpcs")
@@ -35,19 +34,10 @@ def has_tls(url: URL) -> bool:
     return url.scheme in ("https", "grpcs")
 
 
-_OTHER_SCHEME = re.compile(r"\w+:/(?!/)")
-
-
 def is_loopback(url: URL) -> bool:
     """Whether the address is this machine's, as a connection to 0.0.0.0 is too."""
     host = (url.host or "").removesuffix(".")
-    try:
-        # inet_aton reads the short forms that resolvers do, such as 127.1.
-        address = ip_address(host if ":" in host else socket.inet_aton(host))
-    except (ValueError, OSError):
-        return host == "localhost"
-    address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback or address.is_unspecified
+    return bool(host) and (addresses.is_loopback(host) or addresses.is_wildcard(host))
 
 
 def is_private(url: URL) -> bool:

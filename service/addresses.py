@@ -1,11 +1,11 @@
 """Where the server listens, and what it tells callers about that."""
 
 import errno
-import ipaddress
 import re
 import socket
 from dataclasses import dataclass
 
+from a2ad.core.addresses import is_wildcard
 from a2ad.core.errors import SetupError
 
 from .settings import Settings, flag
@@ -40,20 +40,6 @@ def listen(host: str, port: int, setting: str, *, shared: bool = False) -> socke
         raise SetupError(
             f"cannot listen on {where} ({cause}): check --host and {flag(setting)}"
         ) from None
-
-
-def is_wildcard(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_unspecified
-    except ValueError:
-        return not host
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 @dataclass(frozen=True)

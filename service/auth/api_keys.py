@@ -31,7 +31,9 @@ class ApiKeys(Source):
         self._callers = read_api_keys(path, exposed=exposed)
         self._query, self._cookie = settings.api_key_query, settings.api_key_cookie
         # Unless a source of ours reads bearer tokens, one beside a key is meant for a proxy.
-        self._bearer_decides = bool(settings.jwt_issuer or settings.authenticator)
+        self._bearer_decides = bool(settings.jwt_issuer) or bool(
+            settings.authenticator and not settings.authenticator_header
+        )
         self.schemes = schemes = {
             "apiKey": key_scheme("header", "X-API-Key"),
             "apiKeyBearer": bearer_scheme("An API key as a bearer token."),

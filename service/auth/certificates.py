@@ -1,6 +1,5 @@
 """Callers known by a client certificate: one shown to us, or one that a proxy vouches for."""
 
-import ipaddress
 import re
 import time
 from collections import defaultdict
@@ -10,6 +9,7 @@ from functools import lru_cache
 from cryptography import x509
 from pydantic import IPvAnyNetwork
 
+from a2ad.core.addresses import literal
 from a2ad.core.errors import Unauthenticated
 from a2ad.generated import a2a_pb2 as pb
 
@@ -44,8 +44,9 @@ class Certificates(Source):
             raise Unauthenticated("The client certificate has expired")
         return caller
 
-    def _among_proxies(self, address: str) -> bool:
-        return bool(address) and any(ipaddress.ip_address(address) in n for n in self._proxies)
+    def _among_proxies(self, peer: str) -> bool:
+        address = literal(peer)
+        return address is not None and any(address in network for network in self._proxies)
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from a2ad.core.errors import PermissionDenied, SetupError, Unauthenticated
+from a2ad.core.errors import A2AError, PermissionDenied, SetupError, Unauthenticated
 
 from .. import loader
 from ..call import Call, Caller
@@ -32,6 +32,12 @@ class Authenticator(Source):
         except (Unauthenticated, PermissionDenied) as refusal:
             # Its text goes to the audit log, and may quote the credential.
             raise type(refusal)("The credentials were refused") from None
+        except A2AError:
+            raise
+        except Exception as fault:
+            # So may this one's, as a KeyError does. The log gets its type and its place.
+            problem = RuntimeError(f"the authenticator raised {type(fault).__name__}")
+            raise problem.with_traceback(fault.__traceback__) from None
         match named:
             case None:
                 return None

@@ -5,16 +5,17 @@ import time
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import grpc
 from google.protobuf.message import Message
 
+from a2ad.core.addresses import is_loopback, is_wildcard
 from a2ad.core.errors import PermissionDenied, SetupError, Unauthenticated
 from a2ad.core.keys import Key, load_keys, public_set
 from a2ad.core.signing import MOST_KEYS, sign_card
 from a2ad.generated import a2a_pb2 as pb
 
-from ..addresses import is_loopback, is_wildcard
 from ..agent import Agent
 from ..call import ANONYMOUS, Call, Caller
 from ..store.contract import Store
@@ -38,7 +39,7 @@ class Guard:
     def __init__(self, settings: "Settings", agents: Mapping[str, Agent], store: Store) -> None:
         """Raises SetupError for an unsafe or contradictory set-up."""
         local = is_loopback(settings.host)
-        self._sources = _sources(settings, exposed=not local)
+        self._sources = _sources(settings)
         self._headers = {name for source in self._sources for name in source.headers}
         if not (self._sources or local or settings.allow_anonymous):
             raise SetupError(
@@ -119,10 +120,13 @@ class Guard:
             if call.headers.get(name):
                 raise Unauthenticated(f"The {name} header holds no valid credential")
 
+    def is_anybody(self, caller: Caller) -> bool:
+        """Whether strangers share this identity, so that only ids keep their tasks apart."""
+        return self._exposed and caller.anonymous
+
     def admit(self, request: Message, caller: Caller) -> None:
-        """Anonymous callers are one identity, so only ids keep their tasks from each other."""
         lists_all = isinstance(request, pb.ListTasksRequest) and not request.context_id
-        if lists_all and caller.anonymous and self._exposed:
+        if lists_all and self.is_anybody(caller):
             raise PermissionDenied(
                 "Without credentials, tasks can be listed only by contextId", field="contextId"
             )
@@ -154,7 +158,14 @@ class Guard:
         ]
 
 
-def _sources(settings: "Settings", *, exposed: bool) -> list[Source]:
+def _is_reached_from_afar(settings: "Settings") -> bool:
+    """Directly, or through a proxy."""
+    urls = (settings.public_url, settings.public_grpc_url and f"//{settings.public_grpc_url}")
+    hosts = [settings.host, *(urlsplit(url).hostname or "" for url in urls if url)]
+    return not all(map(is_loopback, hosts))
+
+
+def _sources(settings: "Settings") -> list[Source]:
     """In order of precedence: many callers may share an application's key, or a connection."""
     sources: list[Source] = []
     if settings.authenticator:
@@ -162,6 +173,7 @@ def _sources(settings: "Settings", *, exposed: bool) -> list[Source]:
     if settings.jwt_issuer:
         sources.append(Tokens(settings.jwt_issuer, settings))
     if settings.api_keys:
+        exposed = _is_reached_from_afar(settings)
         sources.append(ApiKeys(settings.api_keys, settings, exposed=exposed))
     if settings.tls_client_ca or settings.trusted_proxies:
         sources.append(Certificates(settings.trusted_proxies))

@@ -4,12 +4,12 @@ A browser reaches loopback, and adds cookies and client certificates, for any pa
 It cannot speak gRPC: a page gets there only through a proxy, which passes its Origin on.
 """
 
-import ipaddress
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from yarl import URL
 
+from a2ad.core.addresses import literal
 from a2ad.core.errors import PermissionDenied, quoted
 
 
@@ -37,8 +37,6 @@ class Sites:
         """A page that points its own name at 127.0.0.1 escapes CORS; an address cannot be moved."""
         try:
             name = URL(f"//{host}").raw_host or ""
-            if name not in self._names and name.rpartition(".")[2] != "localhost":
-                ipaddress.ip_address(name)
         except ValueError:
             return False
-        return True
+        return name in self._names or name.rpartition(".")[2] == "localhost" or bool(literal(name))

@@ -12,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
-from .targets import Policy, literal
+from a2ad.core.addresses import literal
+
+from .targets import Policy
 
 _REMEMBER_SECONDS = 10
 _REMEMBER_HOSTS = 4096

@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from ipaddress import IPv4Address, IPv4Network, IPv6Network, ip_network
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from yarl import URL
 
+from a2ad.core.addresses import Address, literal
 from a2ad.core.errors import quoted
-
-Address = IPv4Address | IPv6Address
 
 _NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
 # What resolvers read as an IPv4 address: 127.1, 0x7f000001, 0177.0.0.1.
@@ -50,15 +49,6 @@ def read_url(text: str) -> URL:
 
 def _is_name(host: str) -> bool:
     return len(host) < 255 and bool(_NAME.fullmatch(host)) and not _ENDS_IN_NUMBER.fullmatch(host)
-
-
-@lru_cache(1024)
-def literal(host: str) -> Address | None:
-    """The address that `host` spells, if it is not a name."""
-    with suppress(ValueError):
-        address = ip_address(host)
-        return getattr(address, "ipv4_mapped", None) or address
-    return None
 
 
 @lru_cache(1024)

@@ -17,6 +17,7 @@ from a2ad.core.errors import (
     quoted,
 )
 from a2ad.core.ids import new_id
+from a2ad.core.lifecycle import TERMINAL
 from a2ad.core.methods import LEGACY_VERSION
 from a2ad.generated import a2a_pb2 as pb
 
@@ -61,6 +62,11 @@ class Draft:
             return task_id
         return hashlib.sha256(f"{task_id} {self.config.url}".encode()).hexdigest()[:32]
 
+    @property
+    def record_key(self) -> str:
+        """The task keeps this until it ends, as proof that a send has brought the config."""
+        return "webhook:" + hashlib.sha256("\n".join(self.config).encode()).hexdigest()[:32]
+
     async def repeated(self, task_id: str) -> None:
         """The send has turned out to repeat the one that made, or answered, this task."""
         if self.on_repeat:
@@ -70,6 +76,7 @@ class Draft:
 class Webhooks:
     def __init__(self, engine: Engine, guard: Guard, metrics: Metrics, settings: Settings) -> None:
         self._engine = engine
+        self._guard = guard
         self._outbox = engine.store.outbox
         self._settings = settings
         self._metrics = PushMetrics(metrics.registry)
@@ -115,8 +122,16 @@ class Webhooks:
         return draft
 
     async def _add_to_repeat(self, draft: Draft, task_id: str) -> None:
-        """Its caller waits for this webhook to be called, whatever came with the first send."""
+        """Its caller waits for this webhook to be called, whatever came with the first send.
+
+        But one that a send has brought before may have been replaced or deleted since.
+        """
+        store = self._engine.store
         async with self._lock(task_id):
+            # In this order, since a task that ends loses its records.
+            known = draft.record_key in await store.records(task_id)
+            if known or (row := await store.row(task_id)) is None or row.state in TERMINAL:
+                return
             present = await self._present(task_id)
             if draft.config not in present.values():
                 draft.id = draft.id or _with_url(present, draft.config)
@@ -218,8 +233,7 @@ class Webhooks:
 
     def _shown(self, webhook: Webhook, tenant: str, call: Call) -> pb.TaskPushNotificationConfig:
         config = self._vault.open(webhook.config)
-        # Open to the network, "anonymous" is everybody.
-        if call.caller.anonymous and self._settings.allow_anonymous:
+        if self._guard.is_anybody(call.caller):
             config = config._replace(token="", credentials="")
         return config.to_proto(webhook.task_id, webhook.id, tenant)
 

@@ -20,7 +20,7 @@ def guard(*agents, **settings):
     return Guard(Settings.load(**settings), {each.tenant: each for each in agents}, None)
 
 
-@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "agents.test"])
+@pytest.mark.parametrize("host", ["0.0.0.0", "0", "::", "", "192.0.2.1", "agents.test"])
 def test_beyond_loopback_needs_auth_or_consent(host, key_file, authority):
     for not_auth in ({}, authority.settings, {"public_url": "https://agents.test"}):
         with pytest.raises(SetupError, match="--allow-anonymous"):
@@ -50,6 +50,19 @@ def test_a_contradiction_is_refused(settings, problem):
         guard(**settings)
 
 
+@pytest.mark.parametrize(
+    "exposed",
+    [{"host": "0.0.0.0"}, {"public_url": "https://a.test"}, {"public_grpc_url": "a.test:443"}],
+)
+def test_a_short_secret_is_refused_wherever_strangers_can_try_it(key_file, exposed):
+    path = key_file('alice = "short"')
+    assert guard(
+        api_keys=path, public_url="http://localhost:1", public_grpc_url="[::1]:2"
+    ).challenge
+    with pytest.raises(SetupError, match="can be guessed"):
+        guard(api_keys=path, **exposed)
+
+
 def test_a_skill_that_nobody_could_reach_is_refused(guarded_agent, key_file):
     for settings in ({}, {"api_keys": key_file()}, {"trusted_proxies": "127.0.0.6"}):
         with pytest.raises(SetupError, match="'pay' needs the scope pay"):
@@ -59,8 +72,9 @@ def test_a_skill_that_nobody_could_reach_is_refused(guarded_agent, key_file):
         guard(guarded_agent)
 
 
-def test_a_callers_host_header_is_never_signed(signing_key):
-    wide = {"host": "0.0.0.0", "allow_anonymous": True, "signing_keys": signing_key()}
+@pytest.mark.parametrize("host", ["0.0.0.0", "0", "::"])
+def test_a_callers_host_header_is_never_signed(signing_key, host):
+    wide = {"host": host, "allow_anonymous": True, "signing_keys": signing_key()}
     with pytest.raises(SetupError, match="--public-url"):
         guard(**wide)
     assert guard(**wide, public_url="https://agents.test").signing_keys
@@ -161,3 +175,26 @@ async def test_the_users_function_names_callers(serve, dial, dialect, agent, fun
     with pytest.raises(InternalError):
         await whoami("careless")
     assert server.card().security_schemes["custom"].api_key_security_scheme.name == "X-Badge"
+
+
+@pytest.mark.parametrize("look_up", [{}.__getitem__, int])
+async def test_a_fault_in_the_users_function_logs_no_credential(
+    serve, dial, agent, caplog, look_up
+):
+    def by_session(call):
+        return look_up(call.headers["authorization"])
+
+    secret = "hunter2"
+    wire = await dial(await serve(agent, authenticator=by_session), headers=bearer(secret))
+    with pytest.raises(InternalError):
+        await wire.send()
+    assert "in by_session" in caplog.text
+    assert secret not in caplog.text
+
+
+async def test_a_proxys_bearer_token_does_not_spoil_an_api_key(serve, dial, agent, key_file):
+    server = await serve(
+        agent, api_keys=key_file(), authenticator=by_badge, authenticator_header="X-Badge"
+    )
+    wire = await dial(server, headers={"x-api-key": "the secret of bob", **bearer("the proxy's")})
+    assert text_of(await wire.send()) == "key:bob"

@@ -130,6 +130,26 @@ async def test_a_repeat_that_brings_another_config_gets_what_follows(start, hook
     assert [call.seq for call in await hook.until_state(task)] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("answer", [False, True])
+async def test_a_late_repeat_undoes_no_rotation_and_no_delete(start, hook, answer, finished):
+    wire = await start()
+    sent = message("more", task=await wire.send(skill="ask")) if answer else message(skill="ask")
+    first = inline(hook.url, id="x", token="old")
+    task = await wire.send(sent, configuration=first)
+    await create(wire, task, hook.url, id="x", token="new")
+    if finished:
+        await wire.cancel(task)
+    await wire.send(sent, configuration=first)
+    assert [each.token for each in await configs(wire, task)] == ["new"]
+
+    await delete(wire, task, "x")
+    await wire.server.stop()
+    wire = await start()
+    assert (await wire.send(sent, configuration=first)).id == task.id
+    assert not await configs(wire, task)
+
+
 async def test_the_same_config_on_each_turn_is_one_config(start, hook):
     wire = await start()
     task = await wire.send(skill="ask", configuration=inline(hook.url, token="1"))

@@ -142,12 +142,18 @@ async def test_other_callers_see_and_change_nothing(two_callers, hook, binding):
 
 
 @sqlite_only
-async def test_where_anyone_may_call_secrets_are_not_read_back(start, hook):
-    wire = await start(allow_anonymous=True)
+@pytest.mark.parametrize(
+    "exposed",
+    [{"allow_anonymous": True}, {"public_url": "https://a.test"}, {"public_grpc_url": "a.test:1"}],
+)
+async def test_where_anyone_may_call_secrets_are_not_read_back(start, hook, exposed):
+    wire = await start(**exposed)
     basic = {"scheme": "Basic", "credentials": "YTpi"}
     task = await wire.send(configuration=inline(hook.url, token="t", authentication=basic))
     [shown] = await configs(wire, task)
     assert (shown.url, shown.token, shown.authentication.credentials) == (hook.url, "", "")
+    request = {"task_id": task.id, "id": shown.id}
+    assert await wire.call("GetTaskPushNotificationConfig", request) == shown
 
 
 @sqlite_only
@@ -169,11 +175,11 @@ async def test_configs_are_encrypted_at_rest_and_keys_rotate(start, hook, store,
     assert "--push-encryption-keys" in webhook.error
     with pytest.raises(A2AError, match="--push-encryption-keys"):
         await configs(wire, task)
-    await wire.server.engine.store.outbox.revive(None)
     await wire.server.stop()
 
     old.write_bytes(b"\xef\xbb\xbf" + b"o" * 32 + b"\r\n")
-    await start(push_encryption_keys=[new, old])
+    wire = await start(push_encryption_keys=[new, old])
+    await wire.server.engine.store.outbox.revive(None)
     [call] = await hook.until_state(task)
     assert call.headers["A2A-Notification-Token"] == "hunter2"
 

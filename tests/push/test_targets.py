@@ -7,8 +7,9 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from a2ad.core.addresses import literal
 from a2ad.core.errors import InvalidParams, SetupError
-from a2ad.service.push.targets import Policy, literal, read_url
+from a2ad.service.push.targets import Policy, read_url
 from a2ad.service.settings import Settings
 from tests.support.push_fixtures import create, inline, settled, sqlite_only
 
