@@ -30,12 +30,13 @@ _BUSY_TRIES = 1000
 class Database:
     def __init__(self, path: Path) -> None:
         self._writer = connect(path)
-        self._writer.executescript("PRAGMA busy_timeout = 0; PRAGMA cache_size = -32768;")
+        self._writer.execute("PRAGMA busy_timeout = 0")
         self._reader = connect(path)
         self._aside_reader = connect(path)
         self._write_thread = ThreadPoolExecutor(1, "a2ad-commit")
         self._read_thread = ThreadPoolExecutor(1, "a2ad-read")
         self._write_turn = asyncio.Lock()
+        self._open = True
 
     def read(self, work: Work[T]) -> T:
         return _read(self._reader, work)
@@ -95,7 +96,9 @@ class Database:
 
     async def close(self) -> None:
         async with self._write_turn:
-            await asyncio.get_running_loop().run_in_executor(self._write_thread, self._close)
+            if self._open:
+                self._open = False
+                await asyncio.get_running_loop().run_in_executor(self._write_thread, self._close)
         self._write_thread.shutdown()
 
     def _close(self) -> None:

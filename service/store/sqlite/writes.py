@@ -7,7 +7,7 @@ from a2ad.core.lifecycle import ACTIVE, TERMINAL
 from ..contract import Outcome, TaskRow, Write
 from .outbox import put_webhook
 
-# A statement that cannot abort halfway needs no journal of its own, hence the two OR IGNOREs.
+# OR IGNORE, because a statement that cannot abort halfway needs no journal of its own.
 _INSERT_TASK = f"INSERT OR IGNORE INTO tasks VALUES ({'?, ' * len(TaskRow._fields)}?, NULL)"
 _UPDATE_TASK = """
     UPDATE OR IGNORE tasks SET state = ?, status_at = ?, seq = ?, revision = ?, crashes = ?, worked = ?,
