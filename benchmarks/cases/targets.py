@@ -41,6 +41,20 @@ async def get(bench, binding):
     await contest(bench, "GetTask", "shout", binding, get_stored, 64, leads, floor=True)
 
 
+@case("wide", "unread", "grpc", "jsonrpc")
+async def get_unread(bench, binding):
+    """More tasks than a2ad keeps replies for, so that each is read from the store and encoded."""
+
+    async def get_in_turn(wire):
+        shout = operations.shout(wire)
+        task_ids = [operations.task_id_in(wire, await shout()) for _ in range(bench.size(5000))]
+        return operations.get(wire, task_ids, in_turn=True)
+
+    servers = await bench.serve_each("shout", "a2ad", "sdk-memory")
+    work = f"GetTask, not read lately, {WIRES[binding].title}, 64 in flight"
+    bench.find_lead(await bench.race(work, servers, binding, get_in_turn, 64), "a2ad", "sdk-memory")
+
+
 @case("targets", "stream", *BINDINGS)
 async def stream(bench, binding):
     chunks = bench.size(200)

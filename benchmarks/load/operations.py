@@ -5,6 +5,8 @@ import itertools
 import random
 import re
 import uuid
+from functools import partial
+from itertools import cycle
 
 from a2ad.core.lifecycle import COMPLETED
 from a2ad.core.parts import to_parts
@@ -87,12 +89,13 @@ def stream(wire, chunks):
     return operation
 
 
-def get(wire, task_ids):
-    """Reads tasks made by `shout`, at random."""
+def get(wire, task_ids, *, in_turn=False):
+    """Reads tasks made by `shout`, at random or one after another."""
+    pick = cycle(task_ids).__next__ if in_turn else partial(random.choice, task_ids)
     call = wire.prepare("GetTask", pb.GetTaskRequest(id=BLANK))
 
     async def operation():
-        task_id = random.choice(task_ids)
+        task_id = pick()
         check(wire, "GetTask", await call(task_id), task_id, b"PLEASE REPEAT")
 
     return operation
