@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -23,8 +24,38 @@ COMMANDS = {
 
 
 def main() -> None:
+    try:
+        _app()(prog_name="a2ad")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        from a2ad.core.errors import SetupError
+
+        if not isinstance(error, SetupError):
+            raise
+        sys.exit(f"a2ad: {error}")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("a2ad", version("a2ad"))
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _app() -> typer.Typer:
     app = typer.Typer(
         help="Serve and call agents on the Agent2Agent protocol.",
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -35,11 +66,4 @@ def main() -> None:
             app.command(name)(getattr(import_module(f"a2ad.cli.{module}"), function))
         else:
             app.command(name, help=summary)(lambda: None)
-    try:
-        app(prog_name="a2ad")
-    except Exception as error:
-        from a2ad.core.errors import SetupError
-
-        if not isinstance(error, SetupError):
-            raise
-        sys.exit(f"a2ad: {error}")
+    return app

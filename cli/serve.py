@@ -29,6 +29,7 @@ from .supervisor import supervise
 log = logging.getLogger("a2ad")
 
 _SECONDS_TO_EXIT = 2
+_SECONDS_TO_FINISH_STARTING = 1
 
 
 def serve(
@@ -78,7 +79,7 @@ async def _serve(agents: list[Agent], settings: Settings, worker: int | None) ->
         loop.add_reader(0, stop.set)
     tracing.export_if_configured()
     server = Server(*agents, settings=settings)
-    await server.start()
+    await _start_unless_stopped(server, stop)
     tuning.after_start()
     if not worker:
         print(_banner(server), flush=True)
@@ -93,6 +94,27 @@ async def _serve(agents: list[Agent], settings: Settings, worker: int | None) ->
     impatience = asyncio.create_task(hurry.wait())
     impatience.add_done_callback(lambda _: server.engine.scheduler.cut_short())
     await server.stop()
+
+
+async def _start_unless_stopped(server: Server, stop: asyncio.Event) -> None:
+    """A start that is nearly done may finish, so that the tasks it has claimed are drained."""
+    loop = asyncio.get_running_loop()
+
+    async def give_up(deadline: asyncio.Timeout) -> None:
+        await stop.wait()
+        deadline.reschedule(loop.time() + _SECONDS_TO_FINISH_STARTING)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(give_up(deadline))
+            try:
+                await server.start()
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise SetupError("stopped while starting") from None
 
 
 def _banner(server: Server) -> str:

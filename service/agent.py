@@ -1,6 +1,9 @@
 """What a user declares: an agent and its skills."""
 
+import atexit
 import re
+import shlex
+import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
@@ -125,6 +128,15 @@ class Agent:
             raise ValueError(f"{self.name} already has a router")
         self.route = function
         return function
+
+
+@atexit.register
+def say_how_to_serve() -> None:
+    """`python agent.py` would otherwise do nothing, and say nothing. A Server calls this off."""
+    script = sys.argv[0]
+    names = vars(sys.modules["__main__"])
+    if script.endswith(".py") and any(isinstance(value, Agent) for value in names.values()):
+        print(f"To serve this agent: a2ad serve {shlex.quote(script)}", file=sys.stderr)
 
 
 def peer_key(url: str) -> str:

@@ -1,6 +1,7 @@
 """A running server: its parts, and the order in which they start and stop."""
 
 import asyncio
+import atexit
 import socket
 from contextlib import AsyncExitStack
 from typing import Any, Self
@@ -12,7 +13,7 @@ from a2ad.generated import a2a_pb2 as pb
 
 from .adapters.mcp import mcp_agent
 from .addresses import Addresses, listen
-from .agent import Agent
+from .agent import Agent, say_how_to_serve
 from .auth.guard import Guard
 from .dispatch import Dispatcher
 from .engine.engine import Engine
@@ -36,6 +37,7 @@ class Server:
     """
 
     def __init__(self, *agents: Agent, settings: Settings | None = None, **values: Any) -> None:
+        atexit.unregister(say_how_to_serve)
         if settings and values:
             raise TypeError("give a Server either settings or keywords")
         self.settings = settings or Settings.load(**values)

@@ -16,6 +16,7 @@ from a2ad.core.parts import JSON, TEXT, File, to_parts
 from a2ad.generated import a2a_pb2 as pb
 
 from .call import Caller
+from .outcomes import TurnEnd
 
 
 class SkillOptions(TypedDict, total=False):
@@ -124,6 +125,8 @@ class Skill:
         if inspect.iscoroutine(value):
             value.close()
             raise TypeError(f"skill {self.id!r} returned a coroutine: an `await` is missing")
+        if isinstance(value, TurnEnd):
+            raise TypeError(f"skill {self.id!r} returned {type(value).__name__}: `raise` it")
         if self.output_type:
             checked = self.output_type.validate_python(value, by_name=True)
             value = self.output_type.dump_python(
@@ -163,6 +166,11 @@ def _read_signature(
     signature = inspect.signature(function)
     returns = resolve_annotation(function, signature.return_annotation)
     parameters = list(signature.parameters.values())
+    if parameters and _is_input_type(parameters[0].annotation):
+        raise TypeError(
+            f"skill {skill_id!r} must take `run: Run` first: read run.text or run.data,"
+            " or take a pydantic model after it"
+        )
     if len(parameters) > 1:
         model = resolve_annotation(function, parameters[1].annotation)
         if _is_model(model) and _all_optional(parameters[2:]):
@@ -172,6 +180,14 @@ def _read_signature(
     if not parameters or not _all_optional(parameters[1:]):
         raise TypeError(f"skill {skill_id!r} must take `run`, and may take one pydantic model")
     return None, returns
+
+
+def _is_input_type(annotation: Any) -> bool:
+    """Left unresolved, since `Run` may be imported for type checkers only."""
+    plain = (str, bytes, int, float, dict, list)
+    if isinstance(annotation, str):
+        return annotation.partition("[")[0] in [kind.__name__ for kind in plain]
+    return (typing.get_origin(annotation) or annotation) in plain or _is_model_shaped(annotation)
 
 
 def _all_optional(parameters: Iterable[inspect.Parameter]) -> bool:

@@ -27,7 +27,7 @@ async def serve(
     """`async with serve(agent) as client:`. The other keywords are those of `connect`."""
     with TemporaryDirectory(prefix="a2ad-") as folder:
         own = {"store": Path(folder, "a2ad.db"), "port": 0, "grpc_port": 0, "grace": 0}
-        chosen = _KeywordsOnly.load(**(own | dict(settings or {})))
+        chosen = _KeywordsOnly.load(**(own | {"audit_log": "off"} | dict(settings or {})))
         async with (
             Server(agent, settings=chosen) as server,
             connect(server.url, **options) as client,

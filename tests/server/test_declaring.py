@@ -3,7 +3,7 @@
 import pytest
 from pydantic import BaseModel, Field
 
-from a2ad import Agent, Run
+from a2ad import Agent, InputRequired, Run
 from a2ad.core import extensions, values
 from a2ad.core.methods import GRPC
 
@@ -26,12 +26,24 @@ async def two_plain_parameters(run, other: int): ...
 def blocking(run): ...
 
 
+def takes_text(text: str): ...
+
+
+def takes_data(data: "dict[str, int]"): ...
+
+
+def takes_only_a_model(query: Query): ...
+
+
 @pytest.mark.parametrize(
     ("function", "options", "advice"),
     [
         (generator, {}, "stream with `run.artifact"),
         (two_plain_parameters, {}, "may take one pydantic model"),
         (lambda: None, {}, "must take `run`"),
+        (takes_text, {}, "must take `run: Run` first"),
+        (takes_data, {}, "must take `run: Run` first"),
+        (takes_only_a_model, {}, "must take `run: Run` first"),
         (blocking, {"durable": True}, "must be `async def`"),
         (blocking, {"durabel": True}, "no option 'durabel'"),
         (blocking, {"input_modes": "text/plain"}, "takes a list"),
@@ -45,6 +57,13 @@ def test_a_mistake_is_caught_where_the_skill_is_declared(function, options, advi
     agent.skill(blocking, id="taken", default=True)
     with pytest.raises((TypeError, ValueError), match=advice):
         agent.skill(function, **options)
+
+
+async def test_an_outcome_that_is_returned_says_to_raise_it(serve, dial, caplog):
+    agent = Agent("A", "")
+    agent.skill(lambda run: InputRequired("Which?"), id="asks")
+    await (await dial(await serve(agent))).send()
+    assert "returned InputRequired: `raise` it" in caplog.text
 
 
 async def test_the_card_is_derived_from_the_skills_and_the_settings(serve):
