@@ -1,7 +1,7 @@
 """Calls any A2A agent, over gRPC, JSON-RPC or HTTP+JSON."""
 
 from .blocking import BlockingClient, BlockingStream, connect_blocking
-from .client import Client, Webhook
+from .client import Client
 from .connecting import connect
 from .errors import (
     InvalidCard,
@@ -13,6 +13,7 @@ from .errors import (
     WaitTimeout,
 )
 from .events import Chunk, Event, Status
+from .requests import SendOptions, Webhook
 from .stream import TaskStream
 from .task import Artifact, State, Task
 from .tokens import ClientCredentials, TokenSource
@@ -29,6 +30,7 @@ __all__ = [
     "InvalidCard",
     "InvalidResult",
     "Notification",
+    "SendOptions",
     "State",
     "Status",
     "Task",

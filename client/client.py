@@ -1,19 +1,15 @@
 """The calls that a caller makes, the same on every binding."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator
 from datetime import datetime
-from pathlib import PurePath
-from typing import Any, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
 from google.protobuf.message import Message
 
-from a2ad.core import codec, values
+from a2ad.core import codec
 from a2ad.core.errors import InvalidAgentResponse, TaskNotCancelable, UnsupportedOperation, invalid
-from a2ad.core.extensions import SKILL_ID
-from a2ad.core.ids import new_id
 from a2ad.core.methods import METHODS
-from a2ad.core.parts import File, to_parts
 from a2ad.core.validation import MAX_PAGE_SIZE
 from a2ad.generated import a2a_pb2 as pb
 
@@ -23,29 +19,20 @@ from .credentials import checked_headers
 from .errors import WaitTimeout
 from .link import Call, Link
 from .promises import Promises
+from .requests import (
+    Headers,
+    SendOptions,
+    Webhook,
+    has_secret,
+    id_of,
+    named_skill,
+    webhook_with_id,
+    write_send,
+)
 from .stream import Plan, TaskStream, checked
 from .task import State, Task
 
-Headers: TypeAlias = Mapping[str, str] | None
-Webhook: TypeAlias = pb.TaskPushNotificationConfig
-
 _SEND_STREAMING = METHODS["SendStreamingMessage"]
-
-
-class SendOptions(TypedDict, total=False):
-    skill: str | None
-    tag: str | None
-    """Picks the one skill that has this tag."""
-    task: Task | str | None
-    """The task whose question this message answers."""
-    context_id: str | None
-    message_id: str | None
-    references: Sequence[Task | str]
-    metadata: Mapping[str, Any] | None
-    accept: Sequence[str]
-    """The media types that the caller can use."""
-    webhook: Webhook | str | None
-    headers: Headers
 
 
 class Client:
@@ -97,7 +84,7 @@ class Client:
         plan.send.request.configuration.return_immediately = True
         try:
             async with asyncio.timeout(timeout):
-                response = await self._link.call(plan.send, plan.retry_send_for)
+                response = await self._link.call(plan.send)
         except TimeoutError:
             raise WaitTimeout(f"no reply in {timeout:g} s", Task(plan.known)) from None
         if response.HasField("message"):
@@ -122,12 +109,12 @@ class Client:
         self, task: Task | str, *, history: int | None = None, headers: Headers = None
     ) -> Task:
         """The task as it stands, with at most `history` of its messages."""
-        request = pb.GetTaskRequest(id=_id_of(task), history_length=history)
+        request = pb.GetTaskRequest(id=id_of(task), history_length=history)
         return _read_task(await self.call("GetTask", request, headers=headers), _skill_of(task))
 
     async def cancel(self, task: Task | str, *, headers: Headers = None) -> Task:
         """Cancel a task. Doing so twice is no error."""
-        request = pb.CancelTaskRequest(id=_id_of(task))
+        request = pb.CancelTaskRequest(id=id_of(task))
         try:
             return _read_task(await self.call("CancelTask", request, headers=headers))
         except TaskNotCancelable:
@@ -165,8 +152,8 @@ class Client:
         self, task: Task | str, webhook: Webhook | str, *, headers: Headers = None
     ) -> Webhook:
         """Have the task's events posted to a URL."""
-        config = _webhook(webhook)
-        config.task_id = _id_of(task)
+        config = webhook_with_id(webhook)
+        config.task_id = id_of(task)
         added: Webhook = await self.call(
             "CreateTaskPushNotificationConfig", config, headers=headers
         )
@@ -175,19 +162,19 @@ class Client:
     async def get_webhook(
         self, task: Task | str, webhook_id: str, *, headers: Headers = None
     ) -> Webhook:
-        request = pb.GetTaskPushNotificationConfigRequest(task_id=_id_of(task), id=webhook_id)
+        request = pb.GetTaskPushNotificationConfigRequest(task_id=id_of(task), id=webhook_id)
         found: Webhook = await self.call("GetTaskPushNotificationConfig", request, headers=headers)
         return found
 
     async def webhooks(self, task: Task | str, *, headers: Headers = None) -> list[Webhook]:
-        request = pb.ListTaskPushNotificationConfigsRequest(task_id=_id_of(task))
+        request = pb.ListTaskPushNotificationConfigsRequest(task_id=id_of(task))
         pages = self._pages("ListTaskPushNotificationConfigs", request, headers)
         return [config async for page in pages for config in page.configs]
 
     async def delete_webhook(
         self, task: Task | str, webhook_id: str, *, headers: Headers = None
     ) -> None:
-        request = pb.DeleteTaskPushNotificationConfigRequest(task_id=_id_of(task), id=webhook_id)
+        request = pb.DeleteTaskPushNotificationConfigRequest(task_id=id_of(task), id=webhook_id)
         await self.call("DeleteTaskPushNotificationConfig", request, headers=headers)
 
     async def extended_card(self, *, headers: Headers = None) -> pb.AgentCard:
@@ -206,9 +193,11 @@ class Client:
             raise TypeError(f"no unary method {method!r} takes a {type(request).__name__}")
         call = Call(described, request, checked_headers(headers) if headers else {})
         if isinstance(request, pb.SendMessageRequest):
-            return await self._link.call(call, self._weigh_send(call, _named_skill(request)))
-        if isinstance(request, pb.TaskPushNotificationConfig):
-            call.repeatable, call.holds_secret = bool(request.id), _has_secret(request)
+            self._weigh_send(call, named_skill(request))
+        elif isinstance(request, pb.TaskPushNotificationConfig):
+            call.holds_secret = has_secret(request)
+            if not request.id:
+                call.repeat_for = 0
         return await self._link.call(call)
 
     async def close(self) -> None:
@@ -239,7 +228,7 @@ class Client:
         if task is not None:
             if isinstance(task, Task):
                 known.CopyFrom(task.proto)
-            known.id, skill = _id_of(task), skill or _skill_of(task)
+            known.id, skill = id_of(task), skill or _skill_of(task)
         return Plan(known, skill, checked_headers(headers) if headers else {}, self._streaming)
 
     def _plan_send(self, content: tuple[Any, ...], options: SendOptions) -> Plan:
@@ -248,84 +237,23 @@ class Client:
         skill = self._promises.choose_skill(options.get("skill"), options.get("tag"))
         try:
             plan = self._plan(options.get("task"), skill, options.get("headers"))
-            request = _write_send(content, plan.known, skill, options)
+            request = write_send(content, plan.known, skill, options)
         except UnicodeError:
             raise invalid("message", "has an id or a name that is not valid Unicode") from None
         plan.send = Call(_SEND_STREAMING, request, plan.headers)
-        named = skill or (_named_skill(request) if "metadata" in options else None)
-        plan.retry_send_for = self._weigh_send(plan.send, named)
+        self._weigh_send(plan.send, skill or named_skill(request))
         if plan.known.id:
             plan.send.holds_secret |= plan.known.status.state == pb.TASK_STATE_AUTH_REQUIRED
         return plan
 
-    def _weigh_send(self, call: Call, skill: str | None) -> float:
-        """Notes on `call` what is safe to do with it, and returns for how long to retry it."""
-        request, retry_for = call.request, self._link.retry_for
+    def _weigh_send(self, call: Call, skill: str | None) -> None:
+        """Notes on `call` what is safe to do with it."""
+        request = call.request
         window = self._promises.dedupe_window(skill, is_answer=bool(request.message.task_id))
-        call.repeatable = window > 0
+        # Half the window, which leaves time for the last try to get there.
+        call.repeat_for = window / 2
         if request.HasField("configuration"):
-            call.holds_secret = _has_secret(request.configuration.task_push_notification_config)
-        return min(retry_for, window / 2) if call.repeatable else retry_for
-
-
-def _write_send(
-    content: tuple[Any, ...], task: pb.Task, skill: str | None, options: SendOptions
-) -> pb.SendMessageRequest:
-    if not content:
-        raise invalid("message", "needs some content")
-    request = pb.SendMessageRequest()
-    message = request.message
-    message.message_id, message.role = options.get("message_id") or new_id(), pb.ROLE_USER
-    message.task_id, message.context_id = task.id, options.get("context_id") or task.context_id
-    for item in content:
-        message.parts.extend(to_parts(File.read(item) if isinstance(item, PurePath) else item))
-    if metadata := options.get("metadata"):
-        values.fill(message.metadata, metadata, "metadata")
-    if skill:
-        message.metadata.fields[SKILL_ID].string_value = skill
-    if references := options.get("references"):
-        message.reference_task_ids.extend(map(_id_of, _listed(references)))
-    if accept := options.get("accept"):
-        request.configuration.accepted_output_modes.extend(_listed(accept))
-    if webhook := options.get("webhook"):
-        config = request.configuration.task_push_notification_config
-        config.CopyFrom(
-            pb.TaskPushNotificationConfig(url=webhook) if isinstance(webhook, str) else webhook
-        )
-    return request
-
-
-def _listed(items: Sequence[Any]) -> Sequence[Any]:
-    """One string is a sequence too, but its letters are not what was meant."""
-    return [items] if isinstance(items, str) else items
-
-
-def _named_skill(request: pb.SendMessageRequest) -> str | None:
-    for holder in (request.message, request):
-        if holder.HasField("metadata") and SKILL_ID in holder.metadata.fields:
-            return holder.metadata.fields[SKILL_ID].string_value
-    return None
-
-
-def _webhook(webhook: Webhook | str) -> Webhook:
-    """A copy with an id, so that adding it twice adds it once."""
-    config = pb.TaskPushNotificationConfig(id=new_id())
-    if isinstance(webhook, str):
-        config.url = webhook
-    else:
-        config.MergeFrom(webhook)
-    return config
-
-
-def _has_secret(webhook: Webhook) -> bool:
-    return bool(webhook.token or webhook.authentication.credentials)
-
-
-def _id_of(task: Task | str) -> str:
-    task_id = task if isinstance(task, str) else task.id
-    if not task_id:
-        raise invalid("task", "has no id; to go on from a direct reply, give its context_id")
-    return task_id
+            call.holds_secret = has_secret(request.configuration.task_push_notification_config)
 
 
 def _skill_of(task: Task | str) -> str | None:

@@ -1,5 +1,7 @@
 """Carries calls to one agent: adds credentials, tries again, and moves on to another interface."""
 
+import math
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,14 +21,19 @@ class Call:
     method: Method
     request: Any
     headers: dict[str, str]
-    repeatable: bool = True
-    """Whether it does no harm to send this again after it arrived."""
+    repeat_for: float = math.inf
+    """For how many seconds from its first try it does no harm to send it again after it arrived."""
     holds_secret: bool = False
     may_have_arrived: bool = False
     """Whether this call, or the message that it follows up, may have reached the agent."""
     transport: Transport | None = None
     """Which one carried the latest try."""
     sent_headers: dict[str, str] = field(default_factory=dict)
+    first_tried: float = 0
+
+    @property
+    def repeatable(self) -> bool:
+        return time.monotonic() - self.first_tried < self.repeat_for
 
 
 class Link:
@@ -54,14 +61,14 @@ class Link:
                 if not self._move_on(error, self._transport, retry):
                     raise Unreachable("; ".join(retry.unreachable)) from None
 
-    async def call(self, call: Call, retry_for: float | None = None) -> Any:
+    async def call(self, call: Call) -> Any:
         retry = None
         while True:
             try:
                 transport = await self.prepare(call)
                 response = await transport.call(call.method, call.request, call.sent_headers)
             except A2AError as error:
-                retry = retry or Retry(self.retry_for if retry_for is None else retry_for)
+                retry = retry or Retry(self.retry_for)
                 await self.recover(error, call, retry)
             else:
                 self.was_reached = True
@@ -76,11 +83,20 @@ class Link:
             raise RuntimeError("the client is closed")
         if call.holds_secret or (call.headers and holds_secret(call.headers)):
             credentials.check(self.endpoint.url)
+        if not call.may_have_arrived:
+            call.first_tried = time.monotonic()
         call.transport, call.sent_headers = self._transport, headers
         return self._transport
 
     async def recover(self, error: A2AError, call: Call, retry: Retry) -> None:
         """Return when it is time to try `call` again, or raise if that is useless or unsafe."""
+        if isinstance(error, Unavailable) and not isinstance(error, Unreachable):
+            self.was_reached = call.may_have_arrived = True
+        _check_repeat(call, error)
+        await self._wait_to_retry(error, call, retry)
+        _check_repeat(call, error)
+
+    async def _wait_to_retry(self, error: A2AError, call: Call, retry: Retry) -> None:
         if isinstance(error, Unreachable):
             if self._move_on(error, call.transport, retry):
                 return
@@ -97,14 +113,7 @@ class Link:
             return
         else:
             self.was_reached = True
-            may_wait = isinstance(error, ResourceExhausted)
-            if isinstance(error, Unavailable):
-                may_wait, call.may_have_arrived = call.repeatable, True
-                if not may_wait:
-                    raise Unavailable(
-                        f"{error}; the message may have arrived, so it was not sent again",
-                        retry_after=error.retry_after,
-                    ) from None
+            may_wait = isinstance(error, ResourceExhausted | Unavailable)
         if not (may_wait and await retry.wait(error.retry_after)):
             raise error from None
 
@@ -125,3 +134,11 @@ class Link:
         self._closed = True
         for transport in self._transports.values():
             await transport.close()
+
+
+def _check_repeat(call: Call, error: A2AError) -> None:
+    if call.may_have_arrived and not call.repeatable:
+        raise Unavailable(
+            f"{error}; the message may have arrived, so it was not sent again",
+            retry_after=error.retry_after,
+        ) from None

@@ -1,6 +1,7 @@
 """Follows a task until it ends or asks, across dropped connections and restarts."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -40,7 +41,6 @@ class Plan:
     headers: dict[str, str]
     streaming: bool
     send: Call | None = None
-    retry_send_for: float = 0
 
 
 class TaskStream:
@@ -209,8 +209,7 @@ class TaskStream:
         return not self._promises.resumes
 
     async def _recover(self, error: A2AError, call: Call) -> Sequence[Event]:
-        seconds = self._plan.retry_send_for if self._send else self._link.retry_for
-        retry = self._retry = self._retry or Retry(seconds)
+        retry = self._retry = self._retry or Retry(self._link.retry_for)
         if self._send:
             if not await self._answer_arrived(error, call):
                 await self._link.recover(error, call, retry)
@@ -221,7 +220,7 @@ class TaskStream:
             if self._progress.opened:
                 self._link.was_reached = True
                 retry.extend()
-            call.repeatable = True  # The message arrived; what is tried next is a subscription.
+            call.repeat_for = math.inf  # The message arrived; next comes a subscription.
             await self._link.recover(error, call, retry)
             self._must_look = self._assembly.at_rest
             return ()
@@ -254,7 +253,7 @@ class TaskStream:
         # Asked to return at once, an agent may answer an answer with the question it has just had.
         call.request.configuration.return_immediately = not call.request.message.task_id
         try:
-            response = await self._link.call(call, self._plan.retry_send_for)
+            response = await self._link.call(call)
         except Unavailable as error:
             if await self._answer_arrived(error, call):
                 return ()

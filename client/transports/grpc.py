@@ -1,5 +1,6 @@
 """gRPC."""
 
+import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator
@@ -37,6 +38,7 @@ class GrpcTransport(Transport):
         self._address = f"{url.host_subcomponent}:{port}"
         channel: Any = _open_channel(self._address, endpoint)
         self._channel = channel
+        self._closed = False
         self._metadata = grpc.aio.Metadata(*endpoint.headers.items())
         self._stubs: dict[Method, Any] = {
             method: (channel.unary_stream if method.streaming else channel.unary_unary)(
@@ -71,6 +73,9 @@ class GrpcTransport(Transport):
             return method.response.FromString(await self._start(method, request, headers))
         except (AioRpcError, DecodeError) as error:
             raise self._translate(error) from None
+        except asyncio.CancelledError:
+            self._check_open()
+            raise
 
     async def stream(
         self, method: Method, request: Any, headers: dict[str, str], progress: Progress
@@ -89,8 +94,17 @@ class GrpcTransport(Transport):
             raise self._translate(error) from None
         except DecodeError as error:
             raise self._translate(error) from None
+        except asyncio.CancelledError:
+            self._check_open()
+            raise
         finally:
             call.cancel()
+
+    def _check_open(self) -> None:
+        """Closing a channel raises CancelledError in callers whom nobody has cancelled."""
+        task = asyncio.current_task()
+        if self._closed and task and not task.cancelling():
+            raise RuntimeError("the client is closed") from None
 
     def _translate(self, error: AioRpcError | DecodeError) -> A2AError:
         if isinstance(error, DecodeError):
@@ -105,6 +119,7 @@ class GrpcTransport(Transport):
         return codec.error_from_status(status_pb2.Status(code=code.value[0], message=text))
 
     async def close(self) -> None:
+        self._closed = True
         await self._channel.close()
 
 

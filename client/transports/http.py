@@ -4,6 +4,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 from yarl import URL
@@ -28,6 +29,7 @@ class HttpTransport(Transport):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._session = web.open_session(endpoint.url, endpoint.tls)
+        self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._headers = {
             streaming: {"content-type": _JSON, "accept": accept, **endpoint.headers}
             for streaming, accept in ((False, _JSON), (True, f"{_SSE}, {_JSON}"))
@@ -108,6 +110,7 @@ class HttpTransport(Transport):
         if response.status in (307, 308) and (moved := _same_server_target(url, response)):
             response.release()
             response = await self._session.request(verb, moved, **options)
+        self._responses.add(response)
         return response
 
     async def _read_whole(self, method: Method, response: aiohttp.ClientResponse) -> Any:
@@ -141,6 +144,9 @@ class HttpTransport(Transport):
             raise InvalidAgentResponse(f"the agent's reply is malformed: {fault}") from None
 
     async def close(self) -> None:
+        # Closing the session alone would leave whoever is reading a body waiting for ever.
+        for response in list(self._responses):
+            response.close()
         await self._session.close()
 
 

@@ -1,5 +1,6 @@
 """Retries, and agents that misbehave."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,6 +8,8 @@ from aiohttp import web
 
 from a2ad.client import Chunk, InvalidResult, State, TaskFailed, retry
 from a2ad.core import errors, extensions
+from a2ad.core.ids import new_id
+from a2ad.generated import a2a_pb2 as pb
 from tests.client.scripted import (
     DEDUPE,
     chunk,
@@ -18,6 +21,7 @@ from tests.client.scripted import (
     status,
     task,
 )
+from tests.support.waiting import eventually
 
 WORKING = {"task": task("WORKING")}
 DONE = {"task": task("COMPLETED", {"text": "ok"})}
@@ -64,6 +68,24 @@ async def test_a_send_in_doubt_is_repeated_only_if_the_agent_dedupes(
     assert len(plain.calls) == 1
     assert (await (await reach(careful.url, streaming=streaming)).send("Hi")).text == "ok"
     assert careful.calls[0]["params"] == careful.calls[1]["params"]
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize("slow", ["the call", "the pause"])
+async def test_a_send_is_not_repeated_once_the_agent_may_have_forgotten_it(
+    scripted, reach, streaming, slow
+):
+    async def break_late(request):
+        if slow == "the pause":
+            return web.Response(status=504, headers={"Retry-After": "0.15"})
+        await asyncio.sleep(0.15)
+        return await hang_up(request)
+
+    forgetful = DEDUPE | {"params": {"windowSeconds": 0.2, "skills": ["work"]}}
+    agent = await scripted(break_late, result(DONE), extensions=[forgetful])
+    with pytest.raises(errors.Unavailable, match="may have arrived"):
+        await (await reach(agent.url, streaming=streaming)).send("Hi")
+    assert len(agent.calls) == 1
 
 
 async def test_a_refused_send_is_repeated_to_any_agent(scripted, reach):
@@ -223,3 +245,21 @@ async def test_a_callers_mistake_is_refused_before_anything_is_sent(scripted, re
     with pytest.raises(TypeError, match="skil"):
         await client.send("Hi", skil="a")
     assert agent.calls == []
+
+
+@pytest.mark.parametrize("unary", [True, False])
+async def test_closing_the_client_ends_a_call_alike_on_every_binding(url, reach, binding, unary):
+    client, onlooker = await reach(url, binding=binding), await reach(url)
+    message = pb.Message(message_id="m", context_id=new_id(), role=pb.ROLE_USER)
+    message.parts.add(text="Hi")
+    message.metadata["skillId"] = "hang"
+    waiting = asyncio.create_task(
+        client.call("SendMessage", pb.SendMessageRequest(message=message))
+        if unary
+        else client.send("Hi", skill="hang", context_id=message.context_id)
+    )
+    task = await eventually(lambda: anext(onlooker.tasks(context_id=message.context_id), None))
+    await client.close()
+    [error] = await asyncio.gather(waiting, return_exceptions=True)
+    await onlooker.cancel(task)
+    assert repr(error) == "RuntimeError('the client is closed')"
