@@ -1,7 +1,6 @@
 """A task's children during one turn: which call of `run.delegate` is whose."""
 
 import asyncio
-import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,10 +8,8 @@ from typing import Any, Unpack
 from uuid import UUID
 
 from a2ad.client import Task
-from a2ad.core import values
-from a2ad.core.errors import invalid
+from a2ad.client.requests import fill_message
 from a2ad.core.extensions import HOPS
-from a2ad.core.parts import File, to_parts
 from a2ad.generated import a2a_pb2 as pb
 
 from ..agent import peer_key
@@ -23,6 +20,7 @@ from ..telemetry import tracing
 from . import outcome
 from .child import KIND, Child, children_in
 from .delegation import DelegateOptions, Delegation
+from .entry import Entry
 from .recall import Recall
 
 # How long the skill's other branches get to come for the children that they started.
@@ -60,9 +58,8 @@ class Family:
             child = Child(url, own_id, shared or own_id, bool(shared), place)
         child.token = options.get("caller_token")
         headers = {**tracing.outgoing(self._origin.trace), HOPS: str(self._origin.hops + 1)}
-        delegation = Delegation(
-            self._recall, journal, self.children, key, child, message.parts, options, headers
-        )
+        entry = Entry(journal, self.children, key, child)
+        delegation = Delegation(self._recall, entry, message.parts, options, headers)
         task = asyncio.current_task()
         assert task
         self._waiting.add(task)
@@ -106,11 +103,6 @@ def _as_message(url: str, content: Sequence[Any], options: DelegateOptions) -> p
             f"{', '.join(DelegateOptions.__annotations__)}. "
             "Credentials and other settings of the connection go in agent.peer(url, ...)"
         )
-    if not content:
-        raise invalid("message", "needs some content")
     message = pb.Message(context_id=options.get("context_id"))
-    for item in content:
-        message.parts.extend(to_parts(File.read(item) if isinstance(item, os.PathLike) else item))
-    if metadata := options.get("metadata"):
-        values.fill(message.metadata, metadata, "metadata")
+    fill_message(message, content, options.get("metadata"))
     return message

@@ -20,7 +20,6 @@ class Mirror:
         self._key = key
         self._ids: dict[str, str] = {}
         """The parent's id for each artifact of the child's that this turn has seen."""
-        self._earlier = {artifact.artifact_id: artifact for artifact in live.task.artifacts}
 
     async def take(self, event: Event) -> None:
         live = self._live
@@ -45,7 +44,7 @@ class Mirror:
             own_id = digest_of(pb.Artifact(artifact_id=chunk.id), self._key).hex()
             self._ids[chunk.id] = own_id
             # A turn's first chunk is the whole artifact so far, of which some may be out already.
-            sent = self._earlier[own_id].parts[:] if own_id in self._earlier else []
+            sent = self._live.parts_of(own_id)
             append = bool(sent) and parts[: len(sent)] == sent
             if append and not (parts := parts[len(sent) :]):
                 return

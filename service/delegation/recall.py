@@ -61,9 +61,9 @@ class Recall:
         if live.outcome is Outcome.WRITTEN:
             if live.row.state in TERMINAL:
                 self.cancel(live.row, children)
-        # Whoever took the task knows the other children, but only this node will learn these ids.
-        elif unnamed := [child for child in children if not child.task_id and not child.ended]:
-            self.spawn(self._cancel_if_ended(live.row, unnamed))
+        # Whoever took the task cannot know the ids that this node learnt too late to record.
+        elif at_work := [child for child in children if not child.ended]:
+            self.spawn(self._cancel_if_ended(live.row, at_work))
 
     async def before_giving_up(self, live: LiveTask) -> None:
         """For a task that is about to be failed without a turn."""

@@ -293,3 +293,31 @@ async def test_misuse_is_explained(boss, worker, start, caplog):
             await client.send("go", skill=skill)
         assert advice in caplog.text
     assert worker.calls == []
+
+
+async def test_a_child_that_ends_during_a_replay_waits_for_what_ended_before_it(
+    boss, worker, start
+):
+    async def think():
+        await asyncio.sleep(0.5)
+
+    @boss.skill(durable=True)
+    async def lead(run: Run):
+        async def own_work():
+            await asyncio.sleep(0.08)
+            await run.step("think", think)
+            return "own work"
+
+        async def childs_work():
+            return (await run.delegate(worker.url, "slow")).text
+
+        branches = [asyncio.create_task(each) for each in (own_work(), childs_work())]
+        first = await next(asyncio.as_completed(branches))
+        await run.ask(f"Is {first} enough?")
+        return first
+
+    client = await start()
+    task = await client.send("go")
+    worker.go.set()
+    await worker.comes_to("COMPLETED")
+    assert (await client.send("yes", task=task)).text == "own work"

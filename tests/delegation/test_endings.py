@@ -9,6 +9,7 @@ from aiohttp import web
 
 from a2ad import Agent, Run
 from a2ad.client import TaskFailed
+from a2ad.service.engine.live import LiveTask
 from tests.support.servers import crash
 from tests.support.waiting import eventually
 
@@ -131,10 +132,11 @@ async def test_crashes_at_any_moment_start_each_child_once(boss, worker, start, 
 class Foreign:
     """A JSON-RPC agent that makes a task for every message, and replies once it is let."""
 
-    def __init__(self, *, lists=True, takes_contexts=True):
-        self.lists, self.takes_contexts = lists, takes_contexts
+    def __init__(self, *, lists=True, takes_contexts=True, garbles=False):
+        self.lists, self.takes_contexts, self.garbles = lists, takes_contexts, garbles
         self.tasks, self.cancelled = [], []
-        self.may_reply = asyncio.Event()
+        self.may_reply, self.shows_card = asyncio.Event(), asyncio.Event()
+        self.shows_card.set()
 
     async def start(self, stack):
         runner = web.ServerRunner(web.Server(self.handle), shutdown_timeout=0.01)
@@ -146,6 +148,7 @@ class Foreign:
 
     async def handle(self, request):
         if request.method == "GET":
+            await self.shows_card.wait()
             interface = {"url": self.url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
             return web.json_response({"name": "Foreign", "supportedInterfaces": [interface]})
         call = json.loads(await request.read())
@@ -160,7 +163,7 @@ class Foreign:
             task = {"id": f"t{len(self.tasks)}", "contextId": context_id or "c"}
             self.tasks.append(task | {"status": {"state": "TASK_STATE_WORKING"}})
             await self.may_reply.wait()
-            return {"result": {"task": self.tasks[-1]}}
+            return {"result": {"task": 3 if self.garbles else self.tasks[-1]}}
         if method == "ListTasks":
             found = [task for task in self.tasks if task["contextId"] == params["contextId"]]
             refusal = {"error": {"code": -32601, "message": "No such method"}}
@@ -211,3 +214,65 @@ async def test_an_agent_that_makes_its_own_context_ids(boss, start, stack):
 
     assert (await (await start()).send("go")).text == "Done"
     assert len(foreign.tasks) == 1
+
+
+async def test_a_child_that_is_named_after_another_replica_took_the_task_is_cancelled(
+    relay, start, stack, postgres_url, monkeypatch
+):
+    foreign = await Foreign(lists=False).start(stack)
+    relay(foreign.url)
+    client = await start(store=postgres_url)
+    task = await client.send("go", wait=False)
+    await eventually(lambda: foreign.tasks)
+    other = await start(store=postgres_url)
+    lose = LiveTask.lose
+
+    def lose_once_named(live, *outcome):
+        if live.runner and not foreign.may_reply.is_set():
+            return
+        lose(live, *outcome)
+
+    # The first replica hears of the cancel only when it fails to record the child's id.
+    monkeypatch.setattr(LiveTask, "lose", lose_once_named)
+    await other.cancel(task)
+    foreign.may_reply.set()
+    assert await eventually(lambda: foreign.cancelled) == ["t0"]
+
+
+async def test_a_child_whose_first_reply_is_unreadable_is_cancelled(relay, start, stack):
+    foreign = await Foreign(garbles=True).start(stack)
+    foreign.may_reply.set()
+    relay(foreign.url)
+    with pytest.raises(TaskFailed):
+        await (await start()).send("go")
+    assert await eventually(lambda: foreign.cancelled) == ["t0"]
+
+
+async def test_a_child_is_cancelled_when_the_agent_that_was_to_answer_it_fails(boss, worker, start):
+    @boss.skill(durable=True)
+    async def lead(run: Run):
+        await run.delegate(worker.url, "ask", answer=lambda _: run.delegate(worker.url, "fail"))
+
+    with pytest.raises(TaskFailed):
+        await (await start()).send("go")
+    await worker.comes_to("CANCELED", "FAILED")
+
+
+async def test_a_call_that_timed_out_while_connecting_does_so_again(boss, start, stack):
+    foreign = await Foreign().start(stack)
+    foreign.may_reply.set()
+    foreign.shows_card.clear()
+
+    @boss.skill(durable=True)
+    async def lead(run: Run):
+        try:
+            async with asyncio.timeout(0.2):
+                return (await run.delegate(foreign.url, "go")).text
+        except TimeoutError:
+            return (await run.ask("What instead?")).text
+
+    client = await start()
+    task = await client.send("go")
+    foreign.shows_card.set()
+    assert (await client.send("Nothing", task=task)).text == "Nothing"
+    assert foreign.tasks == []
