@@ -4,6 +4,7 @@ import fcntl
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,7 +19,14 @@ def python_environment(name: str, *requirements: str) -> Path:
         subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
         subprocess.run([*uv, "pip", "install", "--python", folder, *requirements], check=True)
 
-    return _cached(name, requirements, build) / "bin" / "python"
+    has_a2ad = any(each.startswith(str(ROOT)) for each in requirements)
+    contents = (*requirements, *_a2ad_requirements()) if has_a2ad else requirements
+    return _cached(name, contents, build) / "bin" / "python"
+
+
+def _a2ad_requirements() -> tuple[str, ...]:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return (*project["dependencies"], repr(project["optional-dependencies"]))
 
 
 def node_environment(name: str, *packages: str) -> Path:
