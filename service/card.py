@@ -109,7 +109,7 @@ def _describe_skill(skill: Skill) -> pb.AgentSkill:
         id=skill.id,
         name=skill.name,
         description=skill.description,
-        tags=skill.tags,
+        tags=skill.tags or [skill.id],  # The protocol requires one.
         examples=skill.examples,
         input_modes=skill.input_modes,
         output_modes=skill.output_modes,

@@ -151,3 +151,9 @@ async def test_openapi_describes_what_is_served(start):
     check((await fetch(http, "POST", url, json={}))[1], operation["responses"]["default"])
     with pytest.raises(jsonschema.ValidationError):
         check(send(parts=[{}]), operation["requestBody"])
+
+
+async def test_a_skill_with_no_tags_is_tagged_with_its_id(start, agent):
+    agent.skill(agent.skills["echo"].function, id="untagged", tags=[])
+    _, card = await fetch(await start(), "GET", "/.well-known/agent-card.json")
+    assert card["skills"][-1]["tags"] == ["untagged"]
