@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Annotated, TypeVar
 
 from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter
+from pydantic.fields import FieldInfo
 from pydantic_settings import NoDecode
 
 T = TypeVar("T")
@@ -26,6 +27,15 @@ def _seconds(value: object) -> object:
         return float(text)
     except ValueError:
         raise ValueError("write a duration such as 90s, 15m, 12h or 7d") from None
+
+
+def is_duration(field: FieldInfo) -> bool:
+    return BeforeValidator(_seconds) in field.metadata
+
+
+def duration_as_typed(seconds: float) -> str:
+    unit = next((unit for unit in "hm" if seconds and seconds % _SECONDS_IN[unit] == 0), "s")
+    return f"{seconds / _SECONDS_IN[unit]:g}{unit}"
 
 
 def _items(value: object) -> object:

@@ -16,7 +16,7 @@ from .adapters.settings import MCPSettings
 from .auth.settings import AuthSettings
 from .gateway.settings import GatewaySettings
 from .push.settings import PushSettings
-from .setting_types import Duration, Size
+from .setting_types import Duration, Size, duration_as_typed, is_duration
 
 ENV_PREFIX = "A2AD_"
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -181,6 +181,8 @@ def default_as_typed(field: FieldInfo) -> str:
         return "on" if default else "off"
     if isinstance(default, list):
         return ",".join(map(str, default))
+    if default is not None and is_duration(field):
+        return duration_as_typed(default)
     if isinstance(default, int) and default and default % 2**20 == 0:
         return f"{default >> 20}MiB"
     return "" if default is None else str(default)

@@ -8,6 +8,7 @@ import pytest
 from a2ad import Agent, Server, Settings
 from a2ad.core.errors import SetupError
 from a2ad.service.loader import load_agents
+from a2ad.service.settings import default_as_typed
 from tests.support.processes import ROOT, a2ad
 
 SHOUT = str(ROOT / "examples/shout.py")
@@ -135,3 +136,9 @@ def test_a_mistyped_setting_says_what_to_do(monkeypatch, values, variable, probl
         monkeypatch.setenv(variable, "1")
     with pytest.raises(SetupError, match=problem):
         Settings.load(**values)
+
+
+def test_each_default_reads_back_as_it_is_shown():
+    shown = {name: default_as_typed(field) for name, field in Settings.model_fields.items()}
+    assert shown["dedupe_window"] == "24h"
+    assert Settings.load(**{name: text for name, text in shown.items() if text}) == Settings.load()
