@@ -10,8 +10,7 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from a2ad.client import Client, State, Task, TaskFailed, TaskStream
-from a2ad.client.client import SendOptions
+from a2ad.client import Client, SendOptions, State, Task, TaskFailed, TaskStream
 from a2ad.core.errors import SetupError, Unavailable
 
 from .message import read_message, uses_stdin

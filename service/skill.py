@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -122,7 +122,7 @@ class Skill:
         raise invalid("message.parts", f"needs a data part for skill {self.id!r}, with: {fields}")
 
     def output_parts(self, value: Any) -> list[pb.Part]:
-        if inspect.iscoroutine(value):
+        if isinstance(value, Coroutine):
             value.close()
             raise TypeError(f"skill {self.id!r} returned a coroutine: an `await` is missing")
         if isinstance(value, TurnEnd):
