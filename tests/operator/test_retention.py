@@ -62,6 +62,21 @@ async def test_retention_spares_live_work_and_undelivered_events(start, hook, re
         assert [call.seq for call in each.accepted(task)] == [1, 2, 3, 4]
 
 
+async def test_batches_get_past_held_tasks_and_miss_no_other(two_callers, receiver):
+    gone, wires = await receiver(lambda call: 410), await two_callers()
+    held, free = [], []
+    for wire in wires * 3:
+        held.append(await wire.send(configuration=inline(gone.url)))
+        free += [await wire.send(), await wire.send(skill="fail")]
+        await settled(wire.server, held[-1])
+    store = wire.server.engine.store
+    batches = [await store.upkeep.delete_finished(["subject"], 2**60, 5) for _ in range(3)]
+    assert batches == [5, 5, 2]
+    assert (await store.heads([task.id for task in held + free])).keys() == {t.id for t in held}
+    await store.outbox.delete(held[0].id, (await store.outbox.of_task(held[0].id))[0].id)
+    assert await store.upkeep.delete_finished(["subject"], 2**60, 5) == 1
+
+
 async def test_an_unanswered_question_expires_and_its_webhook_is_told(start, hook):
     wire = await start(parked_expiry=0.2)
     running = await wire.send(skill="wait", wait=False)

@@ -14,17 +14,22 @@ from ..contract import Failure, FailureGroup
 from .database import Database, json_list
 
 # `counts` names every range of the listing index, which saves an index by age on the write path.
-_EVERY_TASK = """
-    SELECT id, size
-    FROM counts CROSS JOIN tasks INDEXED BY tasks_by_state USING (agent, caller, state)
-"""
+_EVERY_TASK = "FROM counts CROSS JOIN tasks INDEXED BY tasks_by_state USING (agent, caller, state)"
 _OLDER_THAN = f"""
-    {_EVERY_TASK} WHERE counts.agent IN (SELECT value FROM json_each(?))
-    AND counts.state IN (SELECT value FROM json_each(?)) AND status_at < ?
+    {_EVERY_TASK} WHERE counts.agent IN (SELECT value FROM json_each(?1))
+    AND counts.state IN (SELECT value FROM json_each(?2)) AND status_at < ?3
 """
 _GIVEN = "(SELECT value FROM json_each(?1))"
 _BEHIND = "SELECT 1 FROM webhooks WHERE task_id = tasks.id AND delivered <"
 _ALL_DELIVERED = f"NOT EXISTS ({_BEHIND} seq)"
+_RANGE = "counts.agent, counts.caller, counts.state"
+_EXPIRED_FROM = f"""
+    SELECT id, size, {_RANGE}, status_at {_OLDER_THAN} AND {_ALL_DELIVERED}
+    AND ({_RANGE}) >= (?5, ?6, ?7)
+    AND status_at >= iif(({_RANGE}) = (?5, ?6, ?7), ?8, 0)
+    ORDER BY {_RANGE}, status_at LIMIT ?4
+"""
+_START = ("", "", 0, 0)
 _LOG_IS_SPENT = f"folded_at < ?2 AND NOT EXISTS ({_BEHIND} folded)"
 _RECEIPTS_AHEAD = 50_000
 _PORTION_BYTES = 4 * 2**20
@@ -35,6 +40,7 @@ _TURN_FOR_OTHERS = 0.01
 class SqliteUpkeep:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self._expired_from = _START
 
     async def _change(self, query: str, *values: object) -> int:
         return await self._db.write(lambda db: db.execute(query, values).rowcount, aside=True)
@@ -73,11 +79,12 @@ class SqliteUpkeep:
         return await self._in_portions(drop, await self._fetch(search, limit, folded_before))
 
     async def delete_finished(self, agents: Collection[str], ended_before: int, limit: int) -> int:
-        search = f"{_OLDER_THAN} AND {_ALL_DELIVERED} LIMIT ?"
-        found = await self._fetch(
-            search, json_list(agents), json_list(TERMINAL), ended_before, limit
-        )
-        return await self._delete(found, _ALL_DELIVERED)
+        # A full batch leaves its place to the next, so that a sweep passes only once over the
+        # tasks that webhooks hold.
+        values = (json_list(agents), json_list(TERMINAL), ended_before, limit, *self._expired_from)
+        found = await self._fetch(_EXPIRED_FROM, *values)
+        self._expired_from = found[-1][2:] if len(found) == limit else _START
+        return await self._delete([row[:2] for row in found], _ALL_DELIVERED)
 
     async def _delete(self, tasks: list[tuple[str, int]], condition: str = "TRUE") -> int:
         query = f"DELETE FROM tasks WHERE id IN {_GIVEN} AND {condition}"
@@ -97,11 +104,12 @@ class SqliteUpkeep:
         return changed
 
     async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
-        query = f"{_OLDER_THAN} LIMIT ?"
+        query = f"SELECT id {_OLDER_THAN} LIMIT ?4"
         return await self._ids(query, json_list(agents), json_list(PARKED), before, limit)
 
     async def purge(self, caller: str, limit: int) -> int:
-        found = await self._fetch(f"{_EVERY_TASK} WHERE counts.caller = ? LIMIT ?", caller, limit)
+        search = f"SELECT id, size {_EVERY_TASK} WHERE counts.caller = ? LIMIT ?"
+        found = await self._fetch(search, caller, limit)
         if (removed := await self._delete(found)) < limit:
             await self._db.read_aside(_empty_wal)
         return removed
