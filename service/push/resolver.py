@@ -35,10 +35,10 @@ def look_up(host: str) -> list[str]:
 
 
 class Resolver(AbstractResolver):
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, threads: int) -> None:
         self._policy = policy
-        # Threads of its own, so that a dead name server holds up nothing but webhooks.
-        self._threads = ThreadPoolExecutor(32, "a2ad-dns")
+        # Threads of its own, one for each call, so that a dead name server holds up nothing else.
+        self._threads = ThreadPoolExecutor(threads, "a2ad-dns")
         self._lookups: dict[str, tuple[float, asyncio.Future[list[str]]]] = {}
 
     async def check(self, url: URL) -> None:

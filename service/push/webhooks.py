@@ -81,7 +81,8 @@ class Webhooks:
         self._settings = settings
         self._metrics = PushMetrics(metrics.registry)
         self._vault = Vault(settings.push_encryption_keys)
-        self._resolver = Resolver(Policy(settings.push_allow, public=settings.push_public))
+        policy = Policy(settings.push_allow, public=settings.push_public)
+        self._resolver = Resolver(policy, settings.push_concurrency)
         # A receiver cannot check a signature that has no public half.
         self._key = next((key for key in guard.signing_keys if key.key_type != "oct"), None)
         self._adding: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

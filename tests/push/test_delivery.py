@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import ssl
+import threading
 import time
 from collections import defaultdict
 
@@ -14,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from a2ad.core.lifecycle import CANCELED, COMPLETED, TERMINAL, WORKING
+from a2ad.service.push import resolver
 from a2ad.service.push.delivery import backoff
 from tests.support.push_fixtures import (
     create,
@@ -169,6 +171,25 @@ async def test_a_receiver_does_not_queue_behind_the_backlog_of_dead_ones(start, 
     await asyncio.gather(*(wire.send(configuration=inline(each.url)) for each in dead * 20))
     await hook.until_state(await wire.send(configuration=inline(hook.url)))
     assert sum(len(each.calls) for each in dead) < 100
+
+
+@sqlite_only
+async def test_names_whose_servers_are_dead_delay_no_other(start, hook, stack, monkeypatch):
+    ended, asked = threading.Event(), []
+
+    def look_up(host):
+        asked.append(host)
+        if host != "localhost":
+            ended.wait()
+        return ["127.0.0.1"] if host == "localhost" else []
+
+    monkeypatch.setattr(resolver, "look_up", look_up)
+    wire = await start(push_allow=["127.0.0.1", "*.test"], push_timeout=100)
+    stack.callback(ended.set)
+    await asyncio.gather(*(wire.send(configuration=inline(f"http://{n}.test")) for n in range(50)))
+    await eventually(lambda: len(asked) == 50)
+    task = await wire.send(configuration=inline(f"http://localhost:{hook.port}/"))
+    assert len(await hook.until_state(task)) == 4
 
 
 async def test_a_receiver_that_answers_earns_more_calls_up_to_its_share(start, hook):
