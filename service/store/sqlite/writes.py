@@ -10,8 +10,8 @@ from .outbox import put_webhook
 # OR IGNORE, because a statement that cannot abort halfway needs no journal of its own.
 _INSERT_TASK = f"INSERT OR IGNORE INTO tasks VALUES ({'?, ' * len(TaskRow._fields)}?, NULL)"
 _UPDATE_TASK = """
-    UPDATE OR IGNORE tasks SET state = ?, status_at = ?, seq = ?, revision = ?, crashes = ?, worked = ?,
-        size = ?, folded = ?, origin = ?, due_at = ?
+    UPDATE OR IGNORE tasks SET state = ?, status_at = ?, seq = ?, revision = ?, crashes = ?,
+        worked = ?, size = ?, folded = ?, origin = ?, due_at = ?
     WHERE id = ? AND revision = ?
 """
 _CHANGING = TaskRow._fields.index("state")
