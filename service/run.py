@@ -1,6 +1,6 @@
 """What a skill is handed: its input, and its means to report, produce, remember and ask."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -98,39 +98,46 @@ class Run(Content):
         return ArtifactWriter(self._task_turn("run.artifact").journal, header, media_type)
 
     @overload
-    async def step(
+    def step(
         self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
+    ) -> Coroutine[Any, Any, T]: ...
     @overload
-    async def step(
+    def step(
         self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
-    async def step(
+    ) -> Coroutine[Any, Any, T]: ...
+    def step(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    ) -> Coroutine[Any, Any, Any]:
         """Call `function` and record what comes of it. A replay gets the record instead."""
         turn = self._durable_turn("run.step")
-        return await run_step(turn.journal, turn.threads, name, function, args, kwargs)
+        call = run_step(turn.journal, turn.threads, name, function, args, kwargs)
+        return turn.journal.awaits.watch("run.step", call)
 
     @property
     def step_key(self) -> str:
         """Inside a step: a key that is the same each time this step of this task is tried."""
         return current_step_key()
 
-    async def ask(self, question: Any, *, auth: bool = False) -> Content:
+    def ask(self, question: Any, *, auth: bool = False) -> Coroutine[Any, Any, Content]:
         """Park the task until the caller answers. With `auth`, the answer is kept secret."""
         state = AUTH_REQUIRED if auth else INPUT_REQUIRED
         turn = self._durable_turn("run.ask")
-        return Content((await turn.ask(to_parts(question), state)).parts)
 
-    async def delegate(
+        async def answer() -> Content:
+            return Content((await turn.ask(to_parts(question), state)).parts)
+
+        return turn.journal.awaits.watch("run.ask", answer())
+
+    def delegate(
         self, url: str, /, *content: Any, **options: "Unpack[DelegateOptions]"
-    ) -> "Task":
+    ) -> "Coroutine[Any, Any, Task]":
         """Hand work to another agent and return its completed task. Raises TaskFailed.
 
         Its questions go to this task's caller, and it is cancelled if this task ends first.
         """
-        return await self._durable_turn("run.delegate").family.delegate(url, content, **options)
+        turn = self._durable_turn("run.delegate")
+        call = turn.family.delegate(url, content, **options)
+        return turn.journal.awaits.watch("run.delegate", call)
 
     async def earlier_tasks(self, limit: int = 20) -> list[pb.Task]:
         """The caller's latest other tasks in this context, oldest first."""

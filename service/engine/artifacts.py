@@ -1,6 +1,6 @@
 """Writing an artifact in chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -58,7 +58,7 @@ class ArtifactWriter:
         journal.open_artifacts[self._key] = self
         return self
 
-    async def write(self, chunk: Any) -> None:
+    def write(self, chunk: Any) -> Coroutine[Any, Any, None]:
         """Add text, bytes, data or a File, as one event. It does not wait for the disk."""
         parts = to_parts(chunk, self._media_type)
         is_bytes = isinstance(chunk, (bytes, bytearray, memoryview))
@@ -66,7 +66,7 @@ class ArtifactWriter:
             # Bare bytes continue the file before them; with a media type they would start another.
             parts[0].media_type = ""
         self._after_bytes = is_bytes
-        await self.write_parts(parts)
+        return self._journal.awaits.watch("write", self.write_parts(parts))
 
     async def write_parts(self, parts: list[pb.Part]) -> None:
         journal, live = self._journal, self._journal.live

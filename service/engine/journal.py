@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from a2ad.core.ids import new_id
 from a2ad.generated import a2a_pb2 as pb
 
+from .awaiting import AwaitCheck
 from .live import LiveTask
 from .records import digest_of
 from .replay_order import ReplayOrder
@@ -78,6 +79,7 @@ class Journal:
     ) -> None:
         self.live = live
         self.durable = durable
+        self.awaits = AwaitCheck()
         self.open_artifacts: dict[str, ArtifactWriter] = {}
         self.step_names_in_flight: set[tuple[Step | None, str]] = set()
         self._answer_to = answer_to

@@ -3,8 +3,7 @@
 import asyncio
 import base64
 import hashlib
-import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import orjson
@@ -33,7 +32,7 @@ async def run_step(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    if inspect.iscoroutine(function):
+    if isinstance(function, Coroutine):
         function.close()
     if not callable(function):
         raise TypeError(f"run.step({name!r}, ...) takes a function and its arguments, not a call")

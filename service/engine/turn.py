@@ -203,6 +203,8 @@ class Turn:
 
     def _complete(self, value: Any) -> None:
         live = self.live
+        if "journal" in vars(self):
+            self.journal.awaits.raise_if_dropped()
         if parts := self.skill.output_parts(value):
             message = chunk_event(live, new_id(), parts)
             update = message.artifact_update
