@@ -1,5 +1,6 @@
 """What makes a request well formed, on every binding."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from google.protobuf.message import Message
 from a2ad.generated import a2a_pb2 as pb
 
 from . import values
-from .errors import invalid
+from .errors import RequestTooLarge, invalid
 
 MAX_PAGE_SIZE = 100
 _TIMESTAMP_SECONDS = range(-62_135_596_800, 253_402_300_800)
@@ -22,6 +23,8 @@ class Limits:
     parts: int = 1000
     """Also bounds the other lists of a request."""
     id_length: int = 256
+    values: int = 250_000
+    """Each costs Python time on the event loop, however few bytes it takes."""
 
 
 def check_request(request: Message, limits: Limits) -> None:
@@ -29,16 +32,28 @@ def check_request(request: Message, limits: Limits) -> None:
     _CHECKS[type(request)](request, limits)
 
 
-def check_part(part: pb.Part, path: str, depth: int = values.MAX_DEPTH) -> None:
+def check_part(
+    part: pb.Part, path: str, depth: int = values.MAX_DEPTH, room: int = sys.maxsize
+) -> int:
+    """Returns the room that is left, as `values.check` does."""
     kind = part.WhichOneof("content")
     if kind is None:
         raise invalid(path, "must have one of text, raw, url or data")
     if kind == "data":
-        values.check(part.data, f"{path}.data", depth)
+        room = values.check(part.data, f"{path}.data", depth, room)
     elif kind == "url" and not part.url:
         raise invalid(f"{path}.url", "is empty")
     if part.HasField("metadata"):
-        values.check(part.metadata, f"{path}.metadata", depth)
+        room = values.check(part.metadata, f"{path}.metadata", depth, room)
+    return room
+
+
+def check_room(room: int, limits: Limits) -> None:
+    if room < 0:
+        raise RequestTooLarge(
+            f"the request has more than the limit of {limits.values} JSON values: "
+            "send large data as a file"
+        )
 
 
 def _check_id(value: str, path: str, limits: Limits, required: bool = False) -> None:
@@ -61,7 +76,8 @@ def _check_history_length(length: int, path: str = "historyLength") -> None:
         raise invalid(path, "must not be negative")
 
 
-def _check_message(message: pb.Message, limits: Limits) -> None:
+def _check_message(message: pb.Message, limits: Limits) -> int:
+    """Returns the room that is left for values."""
     _check_id(message.message_id, "message.messageId", limits, required=True)
     _check_id(message.context_id, "message.contextId", limits)
     _check_id(message.task_id, "message.taskId", limits)
@@ -71,23 +87,26 @@ def _check_message(message: pb.Message, limits: Limits) -> None:
     if not parts:
         raise invalid("message.parts", "must have at least one part")
     check_count(len(parts), "message.parts", limits)
+    room = limits.values
     for index, part in enumerate(parts):
-        check_part(part, f"message.parts[{index}]", limits.depth)
+        room = check_part(part, f"message.parts[{index}]", limits.depth, room)
     if message.HasField("metadata"):
-        values.check(message.metadata, "message.metadata", limits.depth)
+        room = values.check(message.metadata, "message.metadata", limits.depth, room)
     check_count(len(message.extensions), "message.extensions", limits)
     if references := message.reference_task_ids:
         check_count(len(references), "message.referenceTaskIds", limits)
         for index, task_id in enumerate(references):
             _check_id(task_id, f"message.referenceTaskIds[{index}]", limits)
+    return room
 
 
 def _check_send(request: pb.SendMessageRequest, limits: Limits) -> None:
     if not request.HasField("message"):
         raise invalid("message", "is required")
-    _check_message(request.message, limits)
+    room = _check_message(request.message, limits)
     if request.HasField("metadata"):
-        values.check(request.metadata, "metadata", limits.depth)
+        room = values.check(request.metadata, "metadata", limits.depth, room)
+    check_room(room, limits)
     if not request.HasField("configuration"):
         return
     configuration = request.configuration
@@ -119,7 +138,7 @@ def _check_get(request: pb.GetTaskRequest, limits: Limits) -> None:
 
 def _check_cancel(request: pb.CancelTaskRequest, limits: Limits) -> None:
     _check_id(request.id, "id", limits, required=True)
-    values.check(request.metadata, "metadata", limits.depth)
+    check_room(values.check(request.metadata, "metadata", limits.depth, limits.values), limits)
 
 
 def _check_list(request: pb.ListTasksRequest, limits: Limits) -> None:

@@ -1,6 +1,7 @@
 """Python's JSON values to and from `google.protobuf.Value`, with nothing rounded or dropped."""
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -120,35 +121,43 @@ def _fill_list(target: ListValue, source: list[Any] | tuple[Any, ...], depth: in
             raise fault.under(index) from None
 
 
-def check(value: Value | Struct, path: str, depth: int = MAX_DEPTH) -> None:
-    """Refuse what protobuf can carry but JSON cannot, and nesting past `depth`."""
+def check(value: Value | Struct, path: str, depth: int = MAX_DEPTH, room: int = sys.maxsize) -> int:
+    """Refuse what protobuf can carry but JSON cannot, and nesting past `depth`.
+
+    Returns `room` less the values inside, and looks no further once that is negative.
+    """
     try:
         if isinstance(value, Value):
-            _check_value(value, depth)
-        else:
-            _check_items(value.fields.items(), depth)
+            return _check_value(value, depth, room)
+        return _check_items(value.fields.items(), depth, room - len(value.fields))
     except _Fault as fault:
         raise fault.at(path, depth) from None
 
 
-def _check_value(value: Value, depth: int) -> None:
+def _check_value(value: Value, depth: int, room: int) -> int:
     kind = value.WhichOneof("kind")
     if kind == "number_value":
         if not math.isfinite(value.number_value):
             raise _Fault(_NOT_FINITE)
     elif kind == "struct_value":
-        _check_items(value.struct_value.fields.items(), depth)
+        fields = value.struct_value.fields
+        return _check_items(fields.items(), depth, room - len(fields))
     elif kind == "list_value":
-        _check_items(enumerate(value.list_value.values), depth)
+        items = value.list_value.values
+        return _check_items(enumerate(items), depth, room - len(items))
     elif kind is None:
         raise _Fault("holds no value")
+    return room
 
 
-def _check_items(items: Any, depth: int) -> None:
+def _check_items(items: Any, depth: int, room: int) -> int:
     if not depth:
         raise _Fault(_TOO_DEEP)
     for step, item in items:
+        if room < 0:
+            break
         try:
-            _check_value(item, depth - 1)
+            room = _check_value(item, depth - 1, room)
         except _Fault as fault:
             raise fault.under(step) from None
+    return room

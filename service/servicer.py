@@ -1,5 +1,6 @@
 """The gRPC binding of every method: parse, call the dispatcher, serialise."""
 
+import asyncio
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import closing
@@ -7,9 +8,10 @@ from typing import NoReturn, TypeAlias
 from urllib.parse import unquote
 
 import grpc
+from google.protobuf.message import Message
 
 from a2ad.core import wire
-from a2ad.core.errors import A2AError
+from a2ad.core.errors import A2AError, InvalidRequest
 from a2ad.core.extensions import FIRST_EVENT_ID
 from a2ad.core.methods import GRPC, METHODS, SERVICE, Method
 
@@ -21,32 +23,33 @@ Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 _EXTENSIONS = "a2a-extensions"
 # The text travels three times in the trailers, and stock clients accept only 8 KiB of those.
 _ERROR_TEXT_BYTES = 900
+# For the whole of it, since grpcio does not show how much has come.
+_REQUEST_SECONDS = 300
 
 
 class Servicer:
     """Handlers take and give bytes: events are already serialised, and a request that does not
-    parse gets INVALID_ARGUMENT rather than grpcio's own INTERNAL."""
+    parse gets INVALID_ARGUMENT rather than grpcio's own INTERNAL. They read the request as a
+    stream of one, or grpcio would wait for it for ever, and before authentication."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            name: grpc.unary_stream_rpc_method_handler(self._streaming(method))
+            name: grpc.stream_stream_rpc_method_handler(self._streaming(method))
             if method.streaming
-            else grpc.unary_unary_rpc_method_handler(self._unary(method))
+            else grpc.stream_unary_rpc_method_handler(self._unary(method))
             for name, method in METHODS.items()
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
 
-    def _unary(self, method: Method) -> Callable[[bytes, Context], Awaitable[bytes]]:
-        async def handle(request: bytes, context: Context) -> bytes:
+    def _unary(self, method: Method) -> Callable[[object, Context], Awaitable[bytes]]:
+        async def handle(_: object, context: Context) -> bytes:
             call = _call_of(context)
             try:
                 await self._dispatcher.authenticate(call)
-                reply = await self._dispatcher.call(
-                    method, wire.parse(method.request, request), call
-                )
+                reply = await self._dispatcher.call(method, await _read(method, context), call)
             except A2AError as error:
                 await _abort(context, error)
             if call.extensions:
@@ -55,13 +58,13 @@ class Servicer:
 
         return handle
 
-    def _streaming(self, method: Method) -> Callable[[bytes, Context], Awaitable[None]]:
-        async def handle(request: bytes, context: Context) -> None:
+    def _streaming(self, method: Method) -> Callable[[object, Context], Awaitable[None]]:
+        async def handle(_: object, context: Context) -> None:
             call = _call_of(context)
             try:
                 await self._dispatcher.authenticate(call)
-                parsed = wire.parse(method.request, request)
-                with closing(await self._dispatcher.stream(method, parsed, call)) as stream:
+                opening = self._dispatcher.stream(method, await _read(method, context), call)
+                with closing(await opening) as stream:
                     await _send_headers(context, call, (FIRST_EVENT_ID, str(stream.first_seq)))
                     while batch := await stream.next_batch():
                         for event in batch:
@@ -70,6 +73,17 @@ class Servicer:
                 await _abort(context, error)
 
         return handle
+
+
+async def _read(method: Method, context: Context) -> Message:
+    try:
+        async with asyncio.timeout(_REQUEST_SECONDS):
+            request = await context.read()
+    except TimeoutError:
+        raise InvalidRequest(f"the request did not arrive in {_REQUEST_SECONDS} s") from None
+    if not isinstance(request, bytes):
+        raise InvalidRequest("the call has no request")
+    return wire.parse(method.request, request)
 
 
 class _Peer:
@@ -108,6 +122,8 @@ async def _send_headers(context: Context, call: Call, *headers: tuple[str, str])
 
 
 async def _abort(context: Context, error: A2AError) -> NoReturn:
+    # grpcio keeps the abort in a cycle, and with it would keep the parsed request in these frames.
+    error.__traceback__ = error.__context__ = None
     error.message = error.message.encode()[:_ERROR_TEXT_BYTES].decode(errors="ignore")
     trailers = (("grpc-status-details-bin", error.to_status().SerializeToString()),)
     await context.abort(grpc.StatusCode[error.grpc_status], error.message, trailers)

@@ -106,11 +106,18 @@ class LimitSettings(BaseSettings):
         _LIMITS.depth, le=_LIMITS.depth, description="Levels of nesting in data and metadata."
     )
     max_parts: Count = Field(_LIMITS.parts, description="Parts in a message.")
+    max_values: Count = Field(_LIMITS.values, description="JSON values in a request.")
     max_id_length: int = Field(_LIMITS.id_length, ge=36, le=512, description="Characters in an id.")
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.max_request_bytes, self.max_depth, self.max_parts, self.max_id_length)
+        return Limits(
+            self.max_request_bytes,
+            self.max_depth,
+            self.max_parts,
+            self.max_id_length,
+            self.max_values,
+        )
 
 
 class ProcessSettings(BaseSettings):

@@ -12,8 +12,8 @@ are bytes or `16MiB`; a list is a repeated flag, or values with commas. A variab
 setting's name is refused as a typing mistake.
 
 The limits are the same on every binding, and a refusal names the one that was passed.
-`--max-parts` also bounds `referenceTaskIds` and `acceptedOutputModes`. A page of ListTasks holds at
-most 100 tasks. `--retention`, if shorter, also shortens `--dedupe-window`.
+`--max-parts` also bounds `extensions`, `referenceTaskIds` and `acceptedOutputModes`. A page of
+ListTasks holds at most 100 tasks. `--retention`, if shorter, also shortens `--dedupe-window`.
 """
 
 

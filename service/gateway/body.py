@@ -1,6 +1,7 @@
 """Reading a request's body within the limits on size and time."""
 
 import asyncio
+import json
 import zlib
 
 from aiohttp import HttpVersion11, web
@@ -12,15 +13,16 @@ from a2ad.core.errors import (
     RequestTooLarge,
     quoted,
 )
+from a2ad.core.validation import Limits, check_room
 
 # Each of these bytes a second earns a body one more second, so a trickle cannot last for ever.
 _SLOWEST_RATE = 1024
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
-async def read_body(request: web.BaseRequest, limit: int, patience: float) -> bytes:
+async def read_body(request: web.BaseRequest, limits: Limits, patience: float) -> bytes:
     """The body, decompressed; empty if there is none."""
-    content, headers = request.content, request.headers
+    content, headers, limit = request.content, request.headers, limits.request_bytes
     if content.is_eof():
         body = content.read_nowait()
     else:
@@ -31,8 +33,25 @@ async def read_body(request: web.BaseRequest, limit: int, patience: float) -> by
         if (media_type := headers.get("Content-Type", "")) != "application/json":
             _check_media_type(media_type)
         if (coding := headers.get("Content-Encoding", "identity").lower()) != "identity":
-            return _decompress(body, coding, limit)
+            body = _decompress(body, coding, limit)
+        if len(body) > 2 * limits.values:
+            check_room(limits.values - count_values(body, limits.values), limits)
     return body
+
+
+def count_values(text: bytes, most: int) -> int:
+    """The values in a JSON text, or some number past `most`. Parsing millions takes seconds."""
+    if (encoding := json.detect_encoding(text)) != "utf-8":
+        text = text.decode(encoding, "replace").encode()
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # A value brings at most two strings: itself and its key.
+    pieces = text.split(b'"', 4 * most + 1)
+    if len(pieces) > 4 * most + 1:
+        return most + 1
+    bare = b'"'.join(pieces[::2]).translate(None, b" \t\r\n")
+    empty = bare.count(b"[]") + bare.count(b"{}")
+    return 1 + bare.count(b",") + bare.count(b"[") + bare.count(b"{") - empty
 
 
 async def _receive(request: web.BaseRequest, limit: int, patience: float) -> bytes:

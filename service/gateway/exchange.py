@@ -67,9 +67,7 @@ class Exchange(ABC):
             # First, so that a stranger's body is never kept or parsed.
             await dispatcher.authenticate(call)
             method, message = self.decode(
-                await read_body(
-                    self.request, settings.max_request_bytes, settings.http_stall_timeout
-                )
+                await read_body(self.request, dispatcher.limits, settings.http_stall_timeout)
             )
             if not method.streaming:
                 result = await dispatcher.call(method, message, call)

@@ -5,8 +5,12 @@ import json
 import zlib
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from a2ad.service.gateway.body import count_values
 from tests.gateway.documents import envelope, reason, send
+from tests.support.json_strategies import JSON
 
 
 @pytest.fixture(params=["/", "/message:send"])
@@ -108,3 +112,19 @@ async def test_a_body_past_the_limit_is_refused_by_name(post, encode, headers):
 async def test_parts_are_counted_before_they_are_read(post):
     _, reply = await post(send(parts=[{"text": 1}] * 3), max_parts=2)
     assert "message.parts has 3 items; the limit is 2" in reply
+
+
+def values_in(value):
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + sum(map(values_in, inside))
+
+
+@given(
+    st.lists(JSON | st.text('\\",[]{}\u2222\u5c22'), max_size=4),
+    st.sampled_from([None, 1]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
+    st.integers(1, 12),
+)
+def test_values_are_counted_without_parsing(value, indent, encoding, most):
+    text = json.dumps(value, indent=indent, ensure_ascii=False).encode(encoding)
+    assert min(count_values(text, most), most + 1) == min(values_in(value), most + 1)

@@ -84,6 +84,22 @@ async def test_a_request_past_the_size_limit_is_refused(agent, start):
     assert (await wire.send("x" * 99_000)).status.state == lifecycle.COMPLETED
 
 
+async def test_values_are_counted_across_the_whole_request(agent, start):
+    skills(agent, any={"input_modes": ["*/*"]})
+    wire = await start(max_values=100)
+    some = {"a": [0] * 40}
+    assert text_of(await wire.send(message([some, some]))) == "any"
+    assert text_of(await wire.send('[0, "\\", {' * 1000)) == "any"
+    for method, request in [
+        ("SendMessage", {"message": message([some] * 3)}),
+        ("SendMessage", {"message": message(some, metadata=some), "metadata": some}),
+        ("SendMessage", {"message": message({str(n): n for n in range(101)})}),
+        ("CancelTask", {"id": "a", "metadata": {"a": [0] * 101}}),
+    ]:
+        with pytest.raises(errors.RequestTooLarge, match="limit of 100 JSON values"):
+            await wire.call(method, request)
+
+
 async def test_an_unknown_version_is_refused_by_every_method(agent, start):
     """Field case 14."""
     skills(agent, any={})
