@@ -246,7 +246,7 @@ def _check_version(call: Call) -> None:
     asked = (call.requested_version or "").strip()
     if asked.split(".")[:2] == call.version.split("."):
         return
-    implied = " (as no header does)" if asked == LEGACY_VERSION else ""
+    implied = " (no header means 0.3)" if asked == LEGACY_VERSION else ""
     raise VersionNotSupported(
         f"This call is written in A2A {call.version} but asks for {quoted(asked)}{implied}: "
         f"send the header A2A-Version: {call.version}",
