@@ -5,9 +5,11 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from joserfc import jwk, jws
 from joserfc.errors import InvalidKeyTypeError, JoseError
@@ -89,8 +91,10 @@ def load_keys(sources: KeySource | Iterable[KeySource]) -> list[Key]:
 def _parse(source: Any) -> list[Key]:
     if isinstance(source, str):
         if not source.lstrip().startswith("{"):
-            if not (blocks := [found[0] for found in _PEM.finditer(source)]):
+            if not (blocks := [_unindented(found[0]) for found in _PEM.finditer(source)]):
                 raise ValueError("it is neither a JWK, a JWKS nor PEM")
+            if not (blocks := [block for block in blocks if not _has_expired(block)]):
+                raise ValueError("its certificate has expired")
             return list(map(_from_pem, blocks))
         source = json.loads(source)
     members = map(dict, source.get("keys", [source]))
@@ -99,10 +103,19 @@ def _parse(source: Any) -> list[Key]:
     return keys
 
 
-def _from_pem(block: str) -> Key:
-    if "ENCRYPTED" in block:
+def _unindented(block: str) -> str:
+    return "\n".join(line.strip() for line in block.splitlines() if line.strip())
+
+
+def _has_expired(pem: str) -> bool:
+    if not pem.startswith("-----BEGIN CERTIFICATE"):
+        return False
+    return x509.load_pem_x509_certificate(pem.encode()).not_valid_after_utc < datetime.now(UTC)
+
+
+def _from_pem(pem: str) -> Key:
+    if "ENCRYPTED" in pem:
         raise ValueError("it is encrypted; remove its passphrase")
-    pem = "\n".join(line.strip() for line in block.splitlines() if line.strip())
     for kind in (jwk.ECKey, jwk.RSAKey):
         with suppress(InvalidKeyTypeError):
             return kind.import_key(pem)

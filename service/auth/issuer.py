@@ -64,9 +64,10 @@ class IssuerKeys:
 
     async def _keep_current(self) -> None:
         while True:
+            wait = min(self._interval, _RETRY_SECONDS) if self._failing else self._interval
             with suppress(TimeoutError):
-                wait = min(self._interval, _RETRY_SECONDS) if self._failing else self._interval
-                await asyncio.wait_for(self._wanted.wait(), wait)
+                async with asyncio.timeout(wait):
+                    await self._wanted.wait()
             self._wanted.clear()
             reading, self._next_reading = self._next_reading, asyncio.Event()
             try:
