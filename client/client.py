@@ -252,6 +252,7 @@ class Client:
         window = self._promises.dedupe_window(skill, is_answer=bool(request.message.task_id))
         # Half the window, which leaves time for the last try to get there.
         call.repeat_for = window / 2
+        call.answers = request.message.task_id
         if request.HasField("configuration"):
             call.holds_secret = has_secret(request.configuration.task_push_notification_config)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from a2ad.core.errors import A2AError, ResourceExhausted, Unauthenticated, Unavailable
-from a2ad.core.methods import Method
+from a2ad.core.methods import METHODS, Method
+from a2ad.generated import a2a_pb2 as pb
 
 from .credentials import Credentials, holds_secret
 from .errors import Unreachable
@@ -24,6 +25,8 @@ class Call:
     repeat_for: float = math.inf
     """For how many seconds from its first try it does no harm to send it again after it arrived."""
     holds_secret: bool = False
+    answers: str = ""
+    """The id of the task whose question it answers, until that is known to ask for no secret."""
     may_have_arrived: bool = False
     """Whether this call, or the message that it follows up, may have reached the agent."""
     transport: Transport | None = None
@@ -81,12 +84,21 @@ class Link:
             headers = await credentials.renewable_headers() | headers
         if self._closed:
             raise RuntimeError("the client is closed")
-        if call.holds_secret or (call.headers and holds_secret(call.headers)):
-            credentials.check(self.endpoint.url)
+        transport = self._transport
         if not call.may_have_arrived:
             call.first_tried = time.monotonic()
-        call.transport, call.sent_headers = self._transport, headers
-        return self._transport
+        call.transport, call.sent_headers = transport, headers
+        if call.holds_secret or (call.headers and holds_secret(call.headers)):
+            credentials.check(transport.endpoint.url)
+        elif call.answers and not credentials.may_go_to(transport.endpoint.url):
+            # Only the agent can say whether the question asks for a credential.
+            request = pb.GetTaskRequest(id=call.answers, history_length=0)
+            task = await transport.call(METHODS["GetTask"], request, headers)
+            if task.status.state == pb.TASK_STATE_AUTH_REQUIRED:
+                credentials.check(transport.endpoint.url)
+            # Once only: by the time of a repeat, the task may be asking something else.
+            call.answers = ""
+        return transport
 
     async def recover(self, error: A2AError, call: Call, retry: Retry) -> None:
         """Return when it is time to try `call` again, or raise if that is useless or unsafe."""

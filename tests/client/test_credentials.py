@@ -7,7 +7,7 @@ import trustme
 from aiohttp import web
 from yarl import URL
 
-from a2ad import connect
+from a2ad import Agent, AuthRequired, InputRequired, Run, connect
 from a2ad.client import (
     ClientCredentials,
     InvalidCard,
@@ -173,6 +173,23 @@ async def test_credentials_do_not_leave_in_clear_text_unless_told(scripted, reac
     assert agent.requests == []
     await (await reach(agent.url, allow_cleartext=True, **given)).get("t")
     assert SECRET in str(list(agent.requests[-1].headers.values()))
+
+
+@pytest.mark.parametrize("wait", [True, False])
+async def test_nor_does_an_answer_to_auth_required(serve, reach, binding, far_away, wait):
+    agent = Agent("Door", "Asks twice.")
+
+    @agent.skill
+    async def enter(run: Run) -> None:
+        """Ask for a name, and then for a password."""
+        raise InputRequired("Name?") if len(run.history) == 1 else AuthRequired("Password?")
+
+    client = await reach((await serve(agent)).url, binding=binding)
+    stale = await client.send("Hi")
+    await client.send("Alice", task=stale.id)
+    for named in (stale.id, stale):
+        with pytest.raises(UnsafeCredentials):
+            await client.send(SECRET, task=named, wait=wait)
 
 
 async def test_nor_do_secrets_that_come_with_one_call(scripted, reach, far_away):
