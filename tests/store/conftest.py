@@ -6,9 +6,22 @@ from tests.store.kit import SKILLS, Heard
 
 
 @pytest.fixture
-async def join():
+def nodes():
+    return []
+
+
+@pytest.fixture
+def leave(nodes):
+    async def leave(store):
+        nodes.remove(store)
+        await store.close()
+
+    return leave
+
+
+@pytest.fixture
+async def join(nodes):
     """Opens a store as a node, with its listener as `.heard`, and closes it after the test."""
-    nodes = []
 
     async def join(store, skills=SKILLS):
         await store.open(serving=True)
@@ -37,11 +50,11 @@ async def store(join, new_store):
 
 
 @pytest.fixture
-def restart(join, new_store):
+def restart(join, leave, new_store):
     """Ends a node, with whatever it owns, and starts its successor."""
 
     async def restart(store, skills=SKILLS):
-        await store.close()
+        await leave(store)
         return await join(new_store(), skills)
 
     return restart

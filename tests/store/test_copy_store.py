@@ -29,7 +29,7 @@ async def contents(store, rows):
     ]
 
 
-async def test_everything_is_copied_once_and_work_goes_on(join, tmp_path, postgres_url):
+async def test_everything_is_copied_once_and_work_goes_on(join, leave, tmp_path, postgres_url):
     source = await join(SqliteStore(tmp_path / "a2ad.db"))
     endings = [
         {"state": COMPLETED, "folded": 2, "snapshot": b"whole"},
@@ -47,7 +47,7 @@ async def test_everything_is_copied_once_and_work_goes_on(join, tmp_path, postgr
 
     code, said = copy_store(source.path, postgres_url)
     assert (code, "in use by another server" in said) == (1, True)
-    await source.close()
+    await leave(source)
     code, said = copy_store(source.path, postgres_url)
     assert (code, "Copied 5 tasks" in said, "100%" in said) == (0, True, True)
     code, said = copy_store(source.path, postgres_url)
