@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
+from a2ad.client.requests import named_skill
 from a2ad.core.errors import (
     ContentTypeNotSupported,
     InvalidParams,
@@ -23,12 +24,9 @@ _SKILL_FIELD = f"metadata.{SKILL_ID}"
 
 
 def requested_skill(request: pb.SendMessageRequest) -> str | None:
-    for holder in (request.message, request):
-        if holder.HasField("metadata") and SKILL_ID in holder.metadata.fields:
-            if not (skill_id := holder.metadata.fields[SKILL_ID].string_value):
-                raise invalid(_SKILL_FIELD, "must be the id of a skill")
-            return skill_id
-    return None
+    if (skill_id := named_skill(request)) == "":
+        raise invalid(_SKILL_FIELD, "must be the id of a skill")
+    return skill_id
 
 
 def choose_skill(agent: Agent, skill_id: str | None, message: pb.Message, caller: Caller) -> Skill:
