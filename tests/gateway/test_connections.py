@@ -137,3 +137,15 @@ async def test_bytes_that_are_not_text_cause_no_internal_error(start, connect):
     ]:
         reader, _ = await connect(b"%b HTTP/1.1\r\n%b%b\r\n\r\n" % (line, HEADERS.encode(), header))
         assert int((await reader.readline()).split()[1]) < 500, (line, header)
+
+
+@pytest.mark.parametrize("value", [b"\xff", b"a=\xed\xa0\x80", "a=\u00b2".encode()])
+async def test_a_send_is_served_whatever_bytes_its_headers_hold(start, connect, value):
+    await start()
+    body = json.dumps(send()).encode()
+    parent = f"traceparent: 00-{'1' * 32}-{'1' * 16}-01\r\n"
+    for name in ("traceparent", "tracestate", "baggage", "a2ad-hops", "A2A-Extensions", "Cookie"):
+        head = post_head(len(body), f"{name}: ODD\r\n{parent}").replace(b"ODD", value)
+        reader, _ = await connect(head + body)
+        assert b"TASK_STATE_COMPLETED" in await reader.readuntil(b"}}"), name
+        body = json.dumps(send()).encode()

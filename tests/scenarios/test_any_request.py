@@ -134,10 +134,13 @@ async def test_any_request_is_refused_or_can_be_read_back(agent, serve, stack, s
             await out.write(list(run.message.parts))
         raise InputRequired(list(run.message.parts))
 
+    dialect = setup[0]
+    # Drawing holds up the loop, so it comes before there is a lease to lose.
+    examples = drawn(calls(dialect), EXAMPLES)
     server = await serve(agent, push_public=False, push_allow="127.0.0.1", rate_limit=10**6)
     wires = {each: await stack.enter_async_context(open_dialect(server, each)) for each in DIALECTS}
-    dialect, reference = setup[0], wires[GRPC]
-    for method, body, headers in drawn(calls(dialect), EXAMPLES):
+    reference = wires[GRPC]
+    for method, body, headers in examples:
         if TASK.encode() in body:
             body = body.replace(TASK.encode(), (await reference.send(message())).id.encode())
         blamed = await is_blamed_on_server(wires[dialect], dialect, method, body, headers)
