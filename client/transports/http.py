@@ -62,9 +62,8 @@ class HttpTransport(Transport):
     ) -> AsyncGenerator[pb.StreamResponse, None]:
         try:
             response = await self._exchange(method, request, headers)
-            if response.status != 200 or not response.headers.get("Content-Type", "").startswith(
-                _SSE
-            ):
+            content_type = response.headers.get("Content-Type", "")
+            if response.status != 200 or not content_type.startswith(_SSE):
                 yield await self._read_whole(method, response)
                 return
             progress.opened, progress.cut = True, response.close

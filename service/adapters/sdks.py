@@ -1,4 +1,4 @@
-"""The two generations of the official SDK behind one interface. Only this module imports it."""
+"""The two generations of the official SDK behind one interface."""
 
 from importlib import import_module
 from typing import Any

@@ -36,6 +36,8 @@ class Child:
     ended: bool = False
     """Whether it is known to need no cancelling."""
     outcome: dict[str, Any] | None = None
+    abandoned_after: float | None = None
+    """For how many seconds the skill waited, if it gave up before there was an outcome."""
     sending: "asyncio.Task[None] | None" = field(default=None, init=False)
     """Its first message, if that was still on its way when the skill stopped waiting."""
 

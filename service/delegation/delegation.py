@@ -72,17 +72,16 @@ class Delegation:
 
     async def outcome(self) -> dict[str, Any]:
         child = self._child
+        if child.abandoned_after is not None:
+            # A timeout or a faster branch cancelled this call before, and should do so again.
+            await asyncio.sleep(2 * child.abandoned_after + 1)
+            gone = pb.Task(id=child.task_id, status=pb.TaskStatus(state=pb.TASK_STATE_CANCELED))
+            return outcome.of_task(Task(gone))
         if child.outcome is None:
             child.outcome = await self._work()
             self._entry.save()
-            if not child.ended:
-                self._recall.cancel(self._live.row, [child])
+            self._recall.cancel(self._live.row, [child])
             await self._journal.committed()
-        elif "abandoned_after" in child.outcome:
-            # A timeout or a faster branch cancelled this call before, and should do so again.
-            await asyncio.sleep(2 * child.outcome["abandoned_after"] + 1)
-            gone = pb.Task(id=child.task_id, status=pb.TaskStatus(state=pb.TASK_STATE_CANCELED))
-            return outcome.of_task(Task(gone))
         else:
             await self._journal.take_turn(self._entry.key)
         return child.outcome
@@ -103,7 +102,7 @@ class Delegation:
         except asyncio.CancelledError:
             if not self._live.closed:
                 child.ended |= not self._entry.is_recorded
-                child.outcome = {"abandoned_after": time.monotonic() - began}
+                child.abandoned_after = time.monotonic() - began
                 self._recall.cancel(self._live.row, [child])
                 self._entry.save()
             raise

@@ -21,8 +21,7 @@ class Entry:
 
     def save(self) -> None:
         self._children[self.key] = self.child
-        ended = self.child.outcome
-        settled = ended is not None and "abandoned_after" not in ended
+        settled = self.child.outcome is not None
         self.journal.record(self.key, {"child": self.child.dump()}, settled=settled)
 
     async def hold(self) -> None:
