@@ -36,14 +36,12 @@ def test_the_wheel_holds_one_package_with_all_the_source(wheel):
 
 
 @pytest.mark.interop
-@pytest.mark.parametrize("source", ["wheel", "git", "wheel with the oldest dependencies"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 async def test_an_installed_a2ad_serves_a_users_file(wheel, spawn, dial, tmp_path, source):
     venv = tmp_path / "venv"
     run(UV, "venv", "-q", "--python", sys.executable, venv)
-    requirement = [f"git+file://{ROOT}" if source == "git" else wheel]
-    if "oldest" in source:
-        requirement += ["-r", ROOT / "pyproject.toml", "--resolution", "lowest-direct"]
-    run(UV, "pip", "install", "-q", "--python", venv, *requirement)
+    requirement = f"git+file://{ROOT}" if source == "git" else wheel
+    run(UV, "pip", "install", "-q", "--python", venv, requirement)
     (tmp_path / "mine.py").write_text((ROOT / "examples/shout.py").read_text())
 
     server = await spawn("mine.py", command=[venv / "bin/a2ad"])
@@ -52,3 +50,24 @@ async def test_an_installed_a2ad_serves_a_users_file(wheel, spawn, dial, tmp_pat
         assert text_of(await (await dial(server, binding)).send("hi")) == "HI"
     said = subprocess.check_output([venv / "bin/a2ad", "send", server.url, "hi"], text=True)
     assert "HI" in said
+
+
+@pytest.mark.interop
+def test_the_oldest_dependencies_that_are_allowed_work(wheel, tmp_path):
+    venv = tmp_path / "venv"
+    run(UV, "venv", "-q", "--python", sys.executable, venv)
+    install = [UV, "pip", "install", "-q", "--python", venv]
+    oldest = ["-r", ROOT / "pyproject.toml", "--extra=postgres", "--resolution=lowest-direct"]
+    run(*install, wheel, *oldest)
+    run(*install, "pytest-asyncio", "pytest-timeout", "hypothesis", "psutil", "pyjwt", "trustme")
+
+    # Between them these reach the bindings, the client, schemas, TLS, JWTs, signing and webhooks.
+    files = [
+        "scenarios/test_sending.py",
+        "client/test_discovery.py",
+        "auth/test_certificates.py",
+        "auth/test_tokens.py",
+        "push/test_secrets.py",
+        "cli/test_calling.py",
+    ]
+    run(venv / "bin/pytest", "-q", *(ROOT / "tests" / file for file in files))
