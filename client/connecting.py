@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yarl import URL
 
@@ -24,6 +24,7 @@ from .transports.contract import Endpoint
 
 # A firewall that passes only HTTP drops packets to the gRPC port without a word.
 _SECONDS_BEFORE_NEXT_INTERFACE = 3
+_HOW_TO_OPEN = "write `async with connect(...) as client`, or use connect_blocking"
 
 
 @dataclass(repr=False)
@@ -57,6 +58,19 @@ class Connection:
 
     async def __aexit__(self, *_: object) -> None:
         await self._client.close()
+
+    # Hidden from type checkers, which would otherwise let these mistakes pass.
+    if not TYPE_CHECKING:
+
+        def __enter__(self):
+            raise TypeError(f"connect is async: {_HOW_TO_OPEN}")
+
+        __exit__ = None
+
+        def __getattr__(self, name):
+            if hasattr(Client, name) and not name.startswith("_"):
+                raise AttributeError(f"{name} needs an open connection: {_HOW_TO_OPEN}")
+            return object.__getattribute__(self, name)
 
     async def card(self) -> tuple[pb.AgentCard, URL]:
         """The agent's card and where it was found, without connecting to any interface."""

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from a2ad import connect_blocking, testing
+from a2ad import connect, connect_blocking, testing
 from a2ad.client import BlockingClient, Client, State, TaskFailed
 from tests.client.sample_agent import agent
 from tests.client.test_calls import counted, shown
@@ -67,3 +67,11 @@ except KeyboardInterrupt:
 async def test_a_script_survives_ctrl_c_and_need_not_close(url, binding):
     outcome = await run_command(sys.executable, "-c", INTERRUPTED_SCRIPT, url, binding)
     assert outcome == (0, "CANCELED\n", "")
+
+
+def test_a_connection_used_without_being_opened_says_how_to_open_it():
+    connection = connect("http://127.0.0.1:1")
+    with pytest.raises(AttributeError, match="async with connect"):
+        connection.send("Hi")
+    with pytest.raises(TypeError, match="connect_blocking"), connection:
+        pass
