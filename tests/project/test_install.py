@@ -59,12 +59,17 @@ def test_the_oldest_dependencies_that_are_allowed_work(wheel, tmp_path):
     install = [UV, "pip", "install", "-q", "--python", venv]
     oldest = ["-r", ROOT / "pyproject.toml", "--extra=postgres", "--resolution=lowest-direct"]
     run(*install, wheel, *oldest)
-    run(*install, "pytest-asyncio", "pytest-timeout", "hypothesis", "psutil", "pyjwt", "trustme")
+    # Constrained, so that the tests' own needs cannot bring a newer version in.
+    installed = tmp_path / "installed.txt"
+    installed.write_bytes(subprocess.check_output([UV, "pip", "freeze", "--python", venv]))
+    tools = ["a2a-sdk[signing]>=1", "hypothesis", "psutil", "pytest-asyncio", "pytest-timeout"]
+    run(*install, "-c", installed, *tools, "trustme")
 
     # Between them these reach the bindings, the client, schemas, TLS, JWTs, signing and webhooks.
     files = [
         "scenarios/test_sending.py",
         "client/test_discovery.py",
+        "core/test_signing.py",
         "auth/test_certificates.py",
         "auth/test_tokens.py",
         "push/test_secrets.py",
