@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import AsyncExitStack
 
 import pytest
@@ -10,6 +11,9 @@ from tests.support.wire import BINDINGS, open_wire
 
 # Otherwise grpcio remarks on every subprocess that a test starts.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+# A shell ignores SIGINT for background jobs, and the tests' subprocesses would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.support.postgres"]
 
