@@ -16,6 +16,8 @@ from tests.cluster.ledger import Ledger
 from tests.support.waiting import eventually
 
 SECONDS_PER_FAULT = 2.0
+# On a slow machine, more callers would starve the database proxy that shares their event loop.
+_MOST_JOBS_AT_ONCE = 150
 _FENCE = "t.revision IS DISTINCT FROM w.expected"
 
 
@@ -59,13 +61,16 @@ async def run_trial(postgres, folder, *, seed, tasks, rounds, settle=60, fencing
 
 async def _play(jobs, faults, dice, settle):
     async with asyncio.TaskGroup() as callers:
-        running = []
+        running = set()
         async with asyncio.TaskGroup() as trouble:
             for number, (_, fault, *arguments) in enumerate(faults):
                 share = jobs[number :: len(faults)]
                 strike_at = dice.randrange(len(share) // 3, len(share))
                 for place, job in enumerate(share):
-                    running.append(callers.create_task(job.run()))
+                    running = {each for each in running if not each.done()}
+                    if len(running) >= _MOST_JOBS_AT_ONCE:
+                        await asyncio.wait(running, timeout=1, return_when=asyncio.FIRST_COMPLETED)
+                    running.add(callers.create_task(job.run()))
                     if place == strike_at:
                         trouble.create_task(fault(*arguments))
                     await asyncio.sleep(SECONDS_PER_FAULT / len(share))
