@@ -55,7 +55,7 @@ async def test_an_open_agent_claims_no_security(serve, dial, dialect, agent):
 async def test_the_official_sdk_verifies_the_served_card(
     serve, cafe, key_file, signing_key, version
 ):
-    """Field case 23, with each key of a rotation alone."""
+    """With each key of a rotation alone."""
     paths = [signing_key(algorithm) for algorithm in ("ES256", "EdDSA", "HS256")]
     server = await serve(cafe, api_keys=key_file(), signing_keys=paths)
     public = (await fetch(f"{server.url}/.well-known/jwks.json"))["keys"]

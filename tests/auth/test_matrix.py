@@ -86,7 +86,6 @@ async def all_about(alice, task):
 
 
 async def test_bad_credentials_get_nowhere(wire, dialect, alice, issuer, hook):
-    """Field case 21."""
     forger = IssuerKey()
     forger.id = issuer.keys[0].id
     bad = {
@@ -111,7 +110,7 @@ async def test_bad_credentials_get_nowhere(wire, dialect, alice, issuer, hook):
 
 
 async def test_another_caller_finds_no_such_task(wire, dialect, alice, issuer, hook):
-    """Field case 20. A key of the same name is another caller too."""
+    """A key of the same name is another caller too."""
     task = await parked(alice, hook)
     before = await all_about(alice, task)
     absent = pb.Task(id=task.id[:-4] + "none", context_id="none")
@@ -142,7 +141,6 @@ async def test_the_owner_needs_the_scope_only_to_run_the_skill(wire, dialect, al
 
 
 async def test_anothers_ids_lead_to_nothing_of_theirs(wire, dialect, alice, issuer):
-    """Field case 20."""
     wire.headers |= issuer.headers("bob")
     sent = message("alice's plans", skill="ask", context_id="shared")
     hers = await alice.send(sent)

@@ -1,4 +1,4 @@
-"""Field case 23 against the SDKs that need environments of their own."""
+"""Signed cards against the SDKs that need environments of their own."""
 
 import json
 from pathlib import Path

@@ -85,7 +85,6 @@ def test_the_first_signature_is_over_the_specs_form():
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_official_sdk_and_we_verify_each_other(algorithm):
-    """Field case 23."""
     key = key_for(algorithm)
     verifier = create_signature_verifier(lambda *_: key.public_key, [algorithm])
     verifier(AgentCard.FromString(signed(key).SerializeToString()))

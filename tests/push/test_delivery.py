@@ -83,7 +83,7 @@ async def test_a_later_webhook_gets_later_events(start, hook):
 
 
 async def test_failures_are_retried_in_place_under_the_same_id(start, hook):
-    """Field case 18: 500 twice."""
+    """500 twice."""
     hook.answer = in_turn(200, 500, 500, 200, 404)
     wire = await start()
     task = await wire.send(configuration=inline(hook.url))
@@ -98,7 +98,6 @@ async def test_failures_are_retried_in_place_under_the_same_id(start, hook):
 
 
 async def test_a_receiver_that_is_down_while_the_server_restarts(start, hook):
-    """Field case 18."""
     await hook.stop()
     wire = await start()
     task = await wire.send(configuration=inline(hook.url))
@@ -114,7 +113,7 @@ async def test_a_receiver_that_is_down_while_the_server_restarts(start, hook):
 
 
 async def test_a_slow_receiver_holds_up_no_task_and_no_cancel(start, hook):
-    """Field case 18: everything is done while the first call is still unanswered."""
+    """Everything is done while the first call is still unanswered."""
     may_answer = asyncio.Event()
 
     async def slow(call):
@@ -287,7 +286,6 @@ async def test_a_delete_on_another_replica_lets_only_the_call_in_flight_end(
 
 @postgres_only
 async def test_replicas_share_the_work_and_a_cancel_on_either_is_told(start, hook):
-    """With field case 6."""
     wires = [await start(), await start()]
     options = {"skill": "wait", "wait": False, "configuration": inline(hook.url)}
     tasks = await asyncio.gather(*(wires[n % 2].send(**options) for n in range(20)))

@@ -124,7 +124,6 @@ def test_a_verifier_that_would_check_nothing_is_refused(checks):
 
 
 async def test_other_callers_see_and_change_nothing(two_callers, hook, binding):
-    """Field case 20."""
     alice, bob = await two_callers(binding)
     sent = message(skill="ask")
     task = await alice.send(sent, configuration=inline(hook.url, id="x", token="t"))

@@ -188,7 +188,6 @@ async def test_an_allowance_that_is_withdrawn_stops_calls(start, hook):
 @sqlite_only
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
 async def test_redirects_are_not_followed(start, hook, receiver, status):
-    """Field case 19."""
     inner = await receiver()
     hook.answer = lambda call: web.Response(status=status, headers={"Location": inner.url})
     wire = await start(push_allow=hook.address, push_attempts=2)

@@ -37,7 +37,6 @@ def skills(agent, **options_by_id):
 
 
 async def test_bad_input_is_refused_by_field_and_stores_nothing(agent, start):
-    """Field case 15."""
     skills(agent, any={})
     wire = await start(max_parts=3)
 
@@ -101,7 +100,6 @@ async def test_values_are_counted_across_the_whole_request(agent, start):
 
 
 async def test_an_unknown_version_is_refused_by_every_method(agent, start):
-    """Field case 14."""
     skills(agent, any={})
     wire = await start()
 

@@ -1,4 +1,4 @@
-"""One message, one task (field case 7)."""
+"""One message, one task."""
 
 import asyncio
 

@@ -96,7 +96,6 @@ async def test_a_skill_ends_its_task_in_the_state_that_it_raises(agent, start):
 
 
 async def test_an_exception_reaches_the_log_and_not_the_caller(agent, start, caplog):
-    """Field case 17."""
     kinds = {k.__name__: k for k in (ValueError, SystemExit, asyncio.CancelledError, StopIteration)}
 
     @agent.skill(default=True)
@@ -171,8 +170,6 @@ async def test_a_direct_skill_replies_with_a_message_and_stores_nothing(agent, s
 
 
 async def test_a_plain_skill_is_called_again_with_the_answer_and_its_state(agent, start):
-    """Field case 9."""
-
     @agent.skill
     async def add(run):
         run.state["sum"] = run.state.get("sum", 0) + int(run.text)

@@ -84,7 +84,6 @@ async def test_an_artifact_closed_after_its_last_chunk_left_is_marked_and_unchan
 
 
 async def test_a_task_outlives_its_caller(gate, start):
-    """Field case 3."""
     wire = await start()
     async with aclosing(wire.stream("3")) as stream:
         task = (await anext(stream)).task
@@ -93,7 +92,7 @@ async def test_a_task_outlives_its_caller(gate, start):
 
 
 async def test_resubscribing_leaves_no_gap_and_no_duplicate(agent, start):
-    """Field case 8, by snapshot and by event id in turn."""
+    """By snapshot and by event id in turn."""
     enough = asyncio.Event()
 
     @agent.skill
@@ -125,7 +124,6 @@ async def test_resubscribing_leaves_no_gap_and_no_duplicate(agent, start):
 
 
 async def test_a_subscriber_that_does_not_read_holds_up_nobody(gate, start):
-    """Field case 11."""
     wire = await start()
     task = await wire.send("20000", wait=False)
     engine = wire.server.engine

@@ -22,7 +22,6 @@ def marks(folder):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 async def test_no_task_stays_working_and_no_event_is_lost(spawn, dial, tmp_path, number):
-    """Field cases 1 and 7."""
     server = await spawn(AGENT, "--grace=0.1")
     wire = await dial(server)
     sent = [message(skill=skill) for skill in ["durable", "plain"] * 5]

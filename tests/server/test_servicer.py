@@ -131,7 +131,6 @@ def too_deep():
     ids=["40 levels", "lone surrogate", "not protobuf"],
 )
 def test_bytes_that_do_not_parse_are_an_invalid_argument(grpc_channel, wire, field):
-    """Field case 15."""
     with pytest.raises(grpc.RpcError) as failure:
         grpc_channel.unary_unary(METHODS["SendMessage"].grpc_path)(wire)
     assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT

@@ -20,7 +20,6 @@ def agent():
 
 
 async def test_a_clash_with_a_running_server_exits_with_one_line(spawn, store, tmp_path):
-    """Field case 27."""
     server = await spawn(SHOUT)
     assert f"Try: a2ad send {server.url} " in server.banner
     free = ["--port=0", "--grpc-port=0", f"--store={tmp_path}/other.db"]

@@ -31,7 +31,6 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 async def test_a_stream_of_chunks_is_two_spans_of_the_callers_trace(
     spawn, dial, binding, tmp_path, stack
 ):
-    """Field case 26."""
     collector, endpoint = Collector(), grpc.aio.server()
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, endpoint)
     port = endpoint.add_insecure_port("127.0.0.1:0")
