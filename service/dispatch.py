@@ -1,7 +1,6 @@
 """The way in for every binding: admit a call, hand it to its method, and account for it."""
 
 import logging
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache
@@ -29,6 +28,7 @@ from .agent import Agent
 from .auth.guard import Guard
 from .call import Call
 from .card import build_card, extensions_of, has_extended_card
+from .engine import faults
 from .engine.engine import Engine
 from .engine.feeds import EventStream
 from .engine.intake import Send
@@ -170,9 +170,7 @@ class Dispatcher:
 
     def _refuse(self, method: str, call: Call, error: Exception, started: float) -> A2AError:
         if not isinstance(error, A2AError):
-            reference = secrets.token_hex(6)
-            log.error("%s failed (reference %s)", method or "A call", reference, exc_info=error)
-            error = InternalError(f"The server hit an internal error (reference {reference})")
+            error = InternalError(faults.report(error, method or "A call", log)[0])
         self._metrics.count_call(method, call.binding, error.reason, time.perf_counter() - started)
         self.guard.audit.note(method, call, error.reason, error)
         return error

@@ -1,6 +1,7 @@
 """A child's entry in its parent's journal."""
 
-from ..engine.journal import Journal, Step, current_step
+from ..engine.flight import Step, current_step
+from ..engine.journal import Journal
 from .child import Child
 
 
@@ -27,10 +28,10 @@ class Entry:
     async def hold(self) -> None:
         """Keep the turn from parking or being handed over, as a message is about to be sent."""
         if not self._holding:
-            await self.journal.begin(self.step)
+            await self.journal.flight.begin(self.step)
             self._holding = True
 
     def let_go(self) -> None:
         if self._holding:
             self._holding = False
-            self.journal.end(self.step)
+            self.journal.flight.end(self.step)

@@ -13,7 +13,8 @@ from a2ad.core.extensions import HOPS
 from a2ad.generated import a2a_pb2 as pb
 
 from ..agent import peer_key
-from ..engine.journal import Journal, current_step, public_id
+from ..engine.flight import current_step
+from ..engine.journal import Journal, public_id
 from ..engine.origin import Origin
 from ..engine.records import digest_of
 from ..telemetry import tracing

@@ -10,7 +10,7 @@ from a2ad.core.errors import A2AError
 from a2ad.core.parts import to_parts
 from a2ad.generated import a2a_pb2 as pb
 
-from ..engine.journal import Step, current_step
+from ..engine.flight import Step, current_step
 from ..engine.records import digest_of
 from .entry import Entry
 

@@ -8,7 +8,8 @@ from a2ad.core.parts import to_parts
 from a2ad.generated import a2a_pb2 as pb
 
 from .events import Event
-from .journal import Journal, current_step, public_id
+from .flight import current_step
+from .journal import Journal, public_id
 from .live import LiveTask
 
 
@@ -73,7 +74,7 @@ class ArtifactWriter:
         if self._key not in journal.open_artifacts:
             raise RuntimeError("write to an artifact inside `async with run.artifact(...)`")
         if live.closed:
-            await journal.wait_for_stop()
+            await journal.flight.wait_for_stop()
         if self._stands:
             return
         # Pausing before the chunk, not after it, lets the closing mark catch the last one.

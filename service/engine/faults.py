@@ -1,4 +1,4 @@
-"""What the caller and the operator each get to see of an exception in a user's code."""
+"""What the caller and the operator each get to see of an unexpected exception."""
 
 import logging
 import secrets
@@ -7,10 +7,12 @@ import traceback
 from ..outcomes import TurnEnd
 from ..store.contract import Failure
 
-log = logging.getLogger("a2ad.skill")
+_SKILL_LOG = logging.getLogger("a2ad.skill")
 
 
-def report(error: BaseException, where: str) -> tuple[str, Failure]:
+def report(
+    error: BaseException, where: str, log: logging.Logger = _SKILL_LOG
+) -> tuple[str, Failure]:
     """Log the error in full. Returns a neutral message for the caller, and the operator's copy."""
     reference = secrets.token_hex(6)
     log.error("%s failed (reference %s)", where, reference, exc_info=error)

@@ -1,7 +1,7 @@
 """What lets a skill be replayed: keys that are the same on every run, and records under them.
 
 A step, a question, an artifact or a child is keyed by its task, the step it is in, its name and its
-occurrence. The journal also knows which steps are in flight, so that a turn can end between them.
+occurrence.
 """
 
 import asyncio
@@ -11,16 +11,15 @@ import logging
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from a2ad.core.ids import new_id
 from a2ad.generated import a2a_pb2 as pb
 
 from .awaiting import AwaitCheck
+from .flight import Flight, current_step
 from .live import LiveTask
 from .records import digest_of
 from .replay_order import ReplayOrder
@@ -38,18 +37,6 @@ _INNER = "in."
 _LEAST_PATIENCE = 0.1
 _MOST_PATIENCE = 5
 _ENTRIES_PER_YIELD = 100
-# A skill that swallows this many cancellations is not going to stop, and is left asleep.
-_MOST_REFUSALS = 100
-
-
-@dataclass(eq=False)
-class Step:
-    """A step in flight."""
-
-    key: str
-    parent: "Step | None"
-    chunks: list[tuple[str, list[pb.Part]]] = field(default_factory=list)
-    """What it wrote to artifacts opened outside it, which a replay must write again."""
 
 
 class _Taken(NamedTuple):
@@ -62,7 +49,6 @@ class _Taken(NamedTuple):
     at: float
 
 
-current_step: ContextVar[Step | None] = ContextVar("a2ad_step", default=None)
 _last_in_branch: ContextVar[str] = ContextVar("a2ad_branch", default="")
 
 
@@ -81,21 +67,14 @@ class Journal:
         self.durable = durable
         self.awaits = AwaitCheck()
         self.open_artifacts: dict[str, ArtifactWriter] = {}
-        self.step_names_in_flight: set[tuple[Step | None, str]] = set()
+        self.flight = Flight(live, lease_holds)
         self._answer_to = answer_to
         self._main = main
-        self._lease_holds = lease_holds
         # Each turn of a plain skill is new work, so its keys are too.
         self._root = live.row.id if durable else f"{live.row.id}:{live.seq}"
         self._occurrences: Counter[tuple[str, str, str]] = Counter()
         self._taken: dict[str, _Taken] = {}
         self._read(records)
-        self._caught_up = False
-        self._busy: dict[Step, asyncio.Task[Any] | None] = {}
-        self._ending: Callable[[], None] | None = None
-        self._holding_steps = False
-        self._stopped = asyncio.Event()
-        self._refusals = 0
 
     def _read(self, stored: Mapping[str, bytes]) -> None:
         entries = ((k, json.loads(v)) for k, v in stored.items() if k.startswith((_TOP, _INNER)))
@@ -116,7 +95,7 @@ class Journal:
     @property
     def replaying(self) -> bool:
         """Whether the skill is still going over ground that an earlier run covered."""
-        return bool(self._unreplayed) and not self._caught_up
+        return bool(self._unreplayed) and not self.flight.has_begun
 
     # Keys and records
 
@@ -127,7 +106,7 @@ class Journal:
         if self._records and len(self._taken) % _ENTRIES_PER_YIELD == _ENTRIES_PER_YIELD - 1:
             await asyncio.sleep(0)
         if self.live.closed:
-            await self.wait_for_stop()
+            await self.flight.wait_for_stop()
         step = current_step.get()
         scope, level = (step.key, _INNER) if step else ("", _TOP)
         slot = (scope or self._root, kind, name)
@@ -190,54 +169,7 @@ class Journal:
     async def committed(self) -> None:
         await self.live.flushed()
         if self.live.closed:
-            await self.wait_for_stop()
-
-    # Steps in flight, and ending the turn between them
-
-    async def begin(self, step: Step) -> None:
-        if not (self.live.closed or self._lease_holds()):
-            self.live.release()
-        if self.live.closed or (self._holding_steps and not step.parent):
-            await self.wait_for_stop()
-        self._caught_up = True
-        self._busy[step] = asyncio.current_task()
-
-    def end(self, step: Step) -> None:
-        self._busy.pop(step, None)
-        self._end_if_idle()
-
-    def hand_over(self) -> None:
-        """Start no more steps, and let the task go once those in flight are recorded."""
-        self._holding_steps = True
-        self._end_turn(self.live.release)
-
-    def _end_turn(self, ending: Callable[[], None]) -> None:
-        self._ending = self._ending or ending
-        self._end_if_idle()
-
-    def _end_if_idle(self) -> None:
-        if self._ending and not self._busy and not self.live.closed:
-            self._ending()
-
-    async def wait_for_stop(self) -> NoReturn:
-        """Hold this branch until the turn has ended, then unwind it."""
-        # Being held is not the skill's doing, so its own timeouts must not fire on that account.
-        while not self.live.closed:
-            with suppress(asyncio.CancelledError):
-                await self._stopped.wait()
-        self._refusals += 1
-        if self._refusals > _MOST_REFUSALS + len(self._taken):
-            await asyncio.Event().wait()
-        # The turn's own cancellation must arrive here, not in the skill's clean-up code.
-        await asyncio.sleep(0)
-        raise asyncio.CancelledError
-
-    def stop(self, main: "asyncio.Task[Any] | None") -> None:
-        """Cancel the steps that the skill's `main` task will not reach by being cancelled."""
-        self._stopped.set()
-        for task in self._busy.values():
-            if task and task is not main and not task.cancelling():
-                task.cancel()
+            await self.flight.wait_for_stop()
 
     # Questions
 
@@ -263,12 +195,7 @@ class Journal:
                 writer.pause()
             self.live.set_status(state, parts, question_id)
 
-        step = current_step.get()
-        while step:
-            self._busy.pop(step, None)
-            step = step.parent
-        self._end_turn(park)
-        return await self.wait_for_stop()
+        return await self.flight.end_turn_from_here(park)
 
 
 def _digest(*facts: object) -> str:

@@ -14,7 +14,8 @@ from a2ad.generated import a2a_pb2 as pb
 from ..outcomes import AuthRequired, InputRequired
 from ..threads import Threads
 from . import step_errors
-from .journal import Journal, Record, Step, current_step, public_id
+from .flight import Step, current_step
+from .journal import Journal, Record, public_id
 from .step_results import ResultType
 
 
@@ -62,10 +63,10 @@ async def _execute(
     journal: Journal, step: Step, name: str, work: Callable[[], Awaitable[str]]
 ) -> tuple[Record, Exception | None]:
     slot = (step.parent, name)
-    if slot in journal.step_names_in_flight:
+    if slot in journal.flight.names:
         raise RuntimeError(f"two steps called {name!r} are running at once: give each its own name")
-    await journal.begin(step)
-    journal.step_names_in_flight.add(slot)
+    await journal.flight.begin(step)
+    journal.flight.names.add(slot)
     outer = current_step.set(step)
     record: Record = {"step": name}
     error = None
@@ -85,8 +86,8 @@ async def _execute(
         journal.record(step.key, record | {"chunks": _chunks_of(step)}, settled=True)
     finally:
         current_step.reset(outer)
-        journal.step_names_in_flight.discard(slot)
-        journal.end(step)
+        journal.flight.names.discard(slot)
+        journal.flight.end(step)
     await journal.committed()
     return record, error
 

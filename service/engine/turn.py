@@ -192,7 +192,7 @@ class Turn:
 
     async def report(self, parts: Sequence[pb.Part]) -> None:
         if self.live.closed:
-            await self.journal.wait_for_stop()
+            await self.journal.flight.wait_for_stop()
         if self.live.must_pause():
             await self.live.flushed()
         self.live.check_room(sum(part.ByteSize() for part in parts))
@@ -253,7 +253,7 @@ class Turn:
     def hand_over(self) -> None:
         """Let the steps in flight be recorded, then leave the task for any node to resume."""
         if "journal" in vars(self):
-            self.journal.hand_over()
+            self.journal.flight.hand_over()
         elif not self.live.closed:
             self.live.release()
 
@@ -265,7 +265,7 @@ class Turn:
         if self._main:
             self._main.cancel()
         if "journal" in vars(self):
-            self.journal.stop(self._main)
+            self.journal.flight.stop(self._main)
             if "family" in vars(self):
                 self.family.stop(self._main)
 
