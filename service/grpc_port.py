@@ -1,7 +1,6 @@
 """The gRPC port: the servicer, with health and reflection beside it."""
 
 import asyncio
-from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
@@ -65,22 +64,24 @@ class GrpcPort:
         except RuntimeError:
             raise SetupError(f"cannot serve gRPC on {address}: check --grpc-port") from None
         self._health = health.aio.HealthServicer()
-        self._reporter: asyncio.Task[None] | None = None
+        self._watch: asyncio.Task[None] | None = None
 
     async def start(self, dispatcher: Dispatcher) -> None:
         server = self._server
-        Servicer(dispatcher).add_to(server)
+        servicer = Servicer(dispatcher)
+        servicer.add_to(server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         services = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, server, _ProtocolPool())  # type: ignore[arg-type]
         await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
-        self._reporter = asyncio.create_task(self._report(lambda: dispatcher.ready))
+        self._watch = asyncio.create_task(self._keep_watch(dispatcher, servicer))
         await server.start()
 
-    async def _report(self, is_ready: Callable[[], bool]) -> None:
+    async def _keep_watch(self, dispatcher: Dispatcher, servicer: Servicer) -> None:
         reported = None
         while True:
-            if (ready := is_ready()) != reported:
+            servicer.refuse_stalled_requests()
+            if (ready := dispatcher.ready) != reported:
                 reported = ready
                 status = health_pb2.HealthCheckResponse
                 for service in ("", SERVICE):
@@ -88,8 +89,8 @@ class GrpcPort:
             await asyncio.sleep(0.1)
 
     async def close(self) -> None:
-        if self._reporter:
-            self._reporter.cancel()
+        if self._watch:
+            self._watch.cancel()
         else:
             # A server that was never started would keep its port.
             await self._server.start()

@@ -2,8 +2,10 @@
 
 import asyncio
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
+from itertools import takewhile
 from typing import NoReturn, TypeAlias
 from urllib.parse import unquote
 
@@ -34,6 +36,7 @@ class Servicer:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
+        self._reading_since: dict[asyncio.Task[object], float] = {}
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -49,7 +52,7 @@ class Servicer:
             call = _call_of(context)
             try:
                 await self._dispatcher.authenticate(call)
-                reply = await self._dispatcher.call(method, await _read(method, context), call)
+                reply = await self._dispatcher.call(method, await self._read(method, context), call)
             except A2AError as error:
                 await _abort(context, error)
             if call.extensions:
@@ -63,7 +66,7 @@ class Servicer:
             call = _call_of(context)
             try:
                 await self._dispatcher.authenticate(call)
-                opening = self._dispatcher.stream(method, await _read(method, context), call)
+                opening = self._dispatcher.stream(method, await self._read(method, context), call)
                 with closing(await opening) as stream:
                     await _send_headers(context, call, (FIRST_EVENT_ID, str(stream.first_seq)))
                     while batch := await stream.next_batch():
@@ -74,16 +77,30 @@ class Servicer:
 
         return handle
 
-
-async def _read(method: Method, context: Context) -> Message:
-    try:
-        async with asyncio.timeout(_REQUEST_SECONDS):
+    async def _read(self, method: Method, context: Context) -> Message:
+        reader = asyncio.current_task()
+        assert reader
+        self._reading_since[reader] = time.monotonic()
+        try:
             request = await context.read()
-    except TimeoutError:
-        raise InvalidRequest(f"the request did not arrive in {_REQUEST_SECONDS} s") from None
-    if not isinstance(request, bytes):
-        raise InvalidRequest("the call has no request")
-    return wire.parse(method.request, request)
+        except asyncio.CancelledError:
+            if reader in self._reading_since or reader.uncancel():
+                raise
+            raise InvalidRequest(f"the request did not arrive in {_REQUEST_SECONDS} s") from None
+        finally:
+            self._reading_since.pop(reader, None)
+        if not isinstance(request, bytes):
+            raise InvalidRequest("the call has no request")
+        return wire.parse(method.request, request)
+
+    def refuse_stalled_requests(self) -> None:
+        """To be called now and then. A timer for each call would add a tenth to its cost."""
+        overdue = time.monotonic() - _REQUEST_SECONDS
+        for reader in list(
+            takewhile(lambda r: self._reading_since[r] < overdue, self._reading_since)
+        ):
+            del self._reading_since[reader]
+            reader.cancel()
 
 
 class _Peer:
