@@ -16,7 +16,7 @@ SERVER_CORE, LOAD_CORE = CORES[0], CORES[-1]
 _A2AD = (sys.executable, "-m", "a2ad")
 _SDK = (sys.executable, "-m", "benchmarks.servers.sdk")
 _FLOOR = (sys.executable, "-m", "benchmarks.servers.floor")
-# The scheduling policy that `a2ad serve` gives itself.
+# The scheduling policy that `a2ad serve` gives itself under load.
 _BATCH = ("chrt", "--batch", "0")
 
 

@@ -1,13 +1,18 @@
 """Settings of the whole process, which only the command that owns it may change."""
 
+import asyncio
 import ctypes
 import gc
 import os
 import resource
 import sys
+import time
 from contextlib import suppress
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SAMPLE_SECONDS = 0.05
+_BUSY, _NOT_BUSY = 0.9, 0.6
 
 
 def before_start() -> None:
@@ -16,9 +21,6 @@ def before_start() -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if sys.platform == "linux":
-        # Without this, each of grpcio's threads preempts the event loop whenever it wakes.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         # glibc would hand each large buffer back to the kernel, and fault its pages in again.
         with suppress(AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
@@ -30,3 +32,22 @@ def after_start() -> None:
     # What start-up made lives for good, and short-lived objects need fewer looks than the default.
     gc.freeze()
     gc.set_threshold(20_000)
+    # A policy that the operator chose is left alone.
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        _batch_while_busy(False, time.monotonic(), time.process_time())
+
+
+def _batch_while_busy(batching: bool, began: float, cpu_before: float) -> None:
+    """Keep the process under SCHED_BATCH for as long as it fills a core.
+
+    That stops grpcio's threads from preempting the event loop whenever they wake, and saves a fifth
+    of each call. But it also makes every wake-up wait for other processes, so it cannot stay on.
+    """
+    now, cpu = time.monotonic(), time.process_time()
+    busy = cpu - cpu_before > (now - began) * (_NOT_BUSY if batching else _BUSY)
+    if busy != batching and sys.platform == "linux":
+        policy = os.SCHED_BATCH if busy else os.SCHED_OTHER
+        for thread in Path("/proc/self/task").glob("*"):
+            with suppress(OSError):
+                os.sched_setscheduler(int(thread.name), policy, os.sched_param(0))
+    asyncio.get_running_loop().call_later(_SAMPLE_SECONDS, _batch_while_busy, busy, now, cpu)
