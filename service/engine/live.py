@@ -54,6 +54,8 @@ class Changes:
     webhook: Webhook | None = None
     failure: Failure | None = None
     accepts_message: bool = False
+    folded: Fold | None = None
+    """The task with these changes, if a snapshot has called for it already."""
 
 
 class LiveTask:
@@ -294,9 +296,8 @@ class LiveTask:
         gap = _FOLD_AFTER_EVENTS + (folded // 8 if self.state in PARKED else 0)
         if self.seq - folded <= gap or self.size > self.seq * _FOLD_BELOW_MEAN_BYTES:
             return None
-        fold = Fold(copy_of(self.task))
-        fold_in(fold, [event.message for event in changes.events], changes.message)
-        return fold.task.SerializeToString()
+        changes.folded = _with(changes, Fold(copy_of(self.task)))
+        return changes.folded.task.SerializeToString()
 
     def written(self, row: TaskRow) -> list[Event]:
         """The write that was taken has committed. Returns its events."""
@@ -304,7 +305,7 @@ class LiveTask:
         if changes is None:
             return []
         self.row = row
-        fold_in(self._fold, [event.message for event in changes.events], changes.message)
+        self._fold = changes.folded or _with(changes, self._fold)
         _wake(changes, Outcome.WRITTEN)
         if not self.owned and self.gathering is None:
             self._finish(Outcome.WRITTEN)
@@ -340,6 +341,11 @@ class LiveTask:
         if self.runner:
             runner, self.runner = self.runner, None
             runner.done()
+
+
+def _with(changes: Changes, fold: Fold) -> Fold:
+    fold_in(fold, [event.message for event in changes.events], changes.message)
+    return fold
 
 
 def _wake(changes: Changes, outcome: Outcome) -> None:

@@ -27,7 +27,8 @@ def trim_history(task: pb.Task, length: int | None, size_bound: int) -> None:
     elif size_bound > REPLY_BYTES * 0.9 and (excess := task.ByteSize() - REPLY_BYTES) > 0:
         dropped = 0
         while excess > 0 and dropped < len(history):
-            excess -= history[dropped].ByteSize()
+            # Measuring means encoding, and the last message has to go whatever its size.
+            excess -= history[dropped].ByteSize() if dropped + 1 < len(history) else excess
             dropped += 1
         del history[:dropped]
 
