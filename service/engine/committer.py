@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ..store.contract import Outcome, Store, StoreUnavailable, Write
 from .events import Event
+from .lingering import Lingering
 from .live import LiveTask
 from .patience import patiently, pauses
 
@@ -14,8 +15,6 @@ log = logging.getLogger("a2ad.engine")
 
 _MAX_WRITES = 512
 _MAX_BYTES = 32 * 2**20
-_WORTH_A_COMMIT = 48
-_LONGEST_LINGER = 0.006
 
 Batch = list[tuple[LiveTask, Write]]
 
@@ -35,7 +34,6 @@ class Committer:
         self.idle = asyncio.Event()
         self.idle.set()
         self.failing = False
-        self._commits_without_lingering = 0
 
     def schedule(self, live: LiveTask) -> None:
         self._waiting[live] = None
@@ -44,34 +42,18 @@ class Committer:
             self.idle.clear()
 
     async def run(self) -> None:
+        lingering = Lingering()
         try:
             while True:
                 await self._has_work.wait()
                 while self._waiting:
-                    await self._linger()
+                    await lingering.wait(self._waiting)
                     await self._commit(self._take())
                 self._has_work.clear()
                 self.idle.set()
         except Exception:
             self.failing = True
             log.critical("Nothing more can be committed: restart the server", exc_info=True)
-
-    async def _linger(self) -> None:
-        """While the process has other work to do, let more writes join this commit.
-
-        A commit costs as much CPU as several calls, and gRPC hands calls over a few at a time.
-        Waiting is free only if the CPU is busy meanwhile; once it was not, it stops for a while.
-        """
-        if self._commits_without_lingering:
-            self._commits_without_lingering -= 1
-            return
-        until = time.perf_counter() + _LONGEST_LINGER
-        while 1 < len(self._waiting) < _WORTH_A_COMMIT and (began := time.perf_counter()) < until:
-            cpu = time.process_time()
-            await asyncio.sleep(0.001)
-            if time.process_time() - cpu < 0.7 * (time.perf_counter() - began):
-                self._commits_without_lingering = 20
-                return
 
     def _take(self) -> Batch:
         batch: Batch = []
