@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator
 import aiohttp
 
 from a2ad import Agent, Run
-from a2ad.client import Task
 
 agent = Agent("Assistant", "Answers with a language model.")
 
@@ -41,7 +40,7 @@ async def complete(messages: list[dict[str, str]]) -> AsyncIterator[str]:
 async def chat(run: Run) -> None:
     """Answer a question, remembering the conversation so far."""
     messages = []
-    for earlier in map(Task, await run.earlier_tasks()):
+    for earlier in await run.earlier_tasks():
         if earlier.state == "COMPLETED":
             asked = "\n".join(part.text for part in earlier.proto.history[0].parts)
             messages.append({"role": "user", "content": asked})

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from google.protobuf.struct_pb2 import Struct
 
+from a2ad.client import Task
 from a2ad.core import values
 from a2ad.core.lifecycle import AUTH_REQUIRED, INPUT_REQUIRED
 from a2ad.core.parts import Content, to_parts
@@ -18,8 +19,6 @@ from .engine.reading import TaskReader
 from .engine.steps import current_step_key, run_step
 
 if TYPE_CHECKING:
-    from a2ad.client import Task
-
     from .delegation.delegation import DelegateOptions
     from .engine.turn import Turn
 
@@ -130,7 +129,7 @@ class Run(Content):
 
     def delegate(
         self, url: str, /, *content: Any, **options: "Unpack[DelegateOptions]"
-    ) -> "Coroutine[Any, Any, Task]":
+    ) -> Coroutine[Any, Any, Task]:
         """Hand work to another agent and return its completed task. Raises TaskFailed.
 
         Its questions go to this task's caller, and it is cancelled if this task ends first.
@@ -139,17 +138,19 @@ class Run(Content):
         call = turn.family.delegate(url, content, **options)
         return turn.journal.awaits.watch("run.delegate", call)
 
-    async def earlier_tasks(self, limit: int = 20) -> list[pb.Task]:
+    async def earlier_tasks(self, limit: int = 20) -> list[Task]:
         """The caller's latest other tasks in this context, oldest first."""
-        return await self._reader.in_context(
+        tasks = await self._reader.in_context(
             self._agent, self.caller.id, self.context_id, limit, but=self.task_id
         )
+        return list(map(Task, tasks))
 
-    async def referenced_tasks(self) -> list[pb.Task]:
+    async def referenced_tasks(self) -> list[Task]:
         """Those of the message's `referenceTaskIds` that are the caller's own."""
-        return await self._reader.those_owned(
+        tasks = await self._reader.those_owned(
             self._agent, self.caller.id, self.message.reference_task_ids
         )
+        return list(map(Task, tasks))
 
     def _task_turn(self, feature: str) -> "Turn":
         if self._turn is None:

@@ -110,7 +110,7 @@ class HostedExecutor:
             run.caller,
             request=request,
             task=task,
-            related=tuple(related),
+            related=tuple(each.proto for each in related),
             extensions=tuple(run.extensions),
         )
         events = TaskEvents(live, task)

@@ -49,7 +49,7 @@ def guarded_agent(agent):
     @agent.skill(extended=True)
     async def backstage(run: Run) -> str:
         """Show what the skill can read of other tasks."""
-        return str([*await run.referenced_tasks(), *await run.earlier_tasks()])
+        return str([t.proto for t in await run.referenced_tasks() + await run.earlier_tasks()])
 
     return agent
 
