@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Sized
 
+_FEW = 4
 _WORTH_A_COMMIT = 48
 _SLICE_SECONDS = 0.001
 _LONGEST_SECONDS = 0.006
@@ -22,8 +23,8 @@ class Lingering:
         self._skip_next_time = 0
 
     async def wait(self, waiting: Sized) -> None:
-        # A lone caller never waits.
-        if len(waiting) > 1 or self._last_size > 1:
+        # A few callers never wait: there is little to share, and it puts their streams out of step.
+        if max(len(waiting), self._last_size) > _FEW:
             if self._to_skip:
                 self._to_skip -= 1
             elif await _stays_busy(waiting):
