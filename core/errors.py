@@ -35,8 +35,8 @@ class A2AError(Exception):
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         # The text often quotes a caller's input, and must survive being sent as UTF-8.
-        self.message = _encodable(message)
-        self.field = field and _encodable(field)
+        self.message = encodable(message)
+        self.field = field and encodable(field)
         self.retry_after = retry_after
         self.metadata = dict(metadata or {})
         super().__init__(self.message)
@@ -64,7 +64,8 @@ class A2AError(Exception):
         return status
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
+    """With lone surrogates escaped, so that UTF-8 can hold it."""
     return text.encode(errors="backslashreplace").decode()
 
 

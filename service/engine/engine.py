@@ -21,7 +21,7 @@ from .intake import Accepted, Intake, PermitTask, Send
 from .listing import list_tasks
 from .live import LiveTask
 from .patience import despite_cancellation
-from .reading import trim_history
+from .reading import history_asked, trim_history
 from .replies import Reply, ReplyCache
 from .scheduler import Scheduler, shutting_down
 from .sweeper import Sweeper
@@ -102,7 +102,7 @@ class Engine:
             row, task = await self._view(send, accepted, not configuration.return_immediately)
         reply = pb.SendMessageResponse()
         reply.task.CopyFrom(task)
-        trim_history(reply.task, _history_length(configuration), row.size)
+        trim_history(reply.task, history_asked(configuration), row.size)
         return reply
 
     async def _view(self, send: Send, accepted: Accepted, wait: bool) -> tuple[TaskRow, pb.Task]:
@@ -119,17 +119,18 @@ class Engine:
         accepted = await self._intake.accept(send)
         if isinstance(accepted, pb.Message):
             return EventStream([Event(0, pb.StreamResponse(message=accepted))], 0)
-        length = _history_length(send.request.configuration)
+        length = history_asked(send.request.configuration)
         if (live := accepted.live) is None:
             row, task = await self._view(send, accepted, wait=False)
             return self._follow(row, [_snapshot(row, task, length)], AT_REST)
-        opening = [_snapshot(live.row, live.task, length)]
         if accepted.events:
             # A new task's stream tells its whole story: SUBMITTED first, then WORKING.
             submitted, *rest = accepted.events
-            task = opening[0].message.task
-            task.status.CopyFrom(submitted.message.task.status)
-            opening = [Event(submitted.seq, opening[0].message, SUBMITTED), *rest]
+            first = _shown(live.row, live.task, length)
+            first.task.status.CopyFrom(submitted.message.task.status)
+            opening = [Event(submitted.seq, first, SUBMITTED), *rest]
+        else:
+            opening = [_snapshot(live.row, live.task, length)]
         return self._follow(live.row, opening, AT_REST, current=live.owned)
 
     async def subscribe(
@@ -163,7 +164,7 @@ class Engine:
         return stream if row.state in until else self.feeds.attach(row.id, stream, current=current)
 
     async def get(self, agent: Agent, request: pb.GetTaskRequest, call: Call) -> Reply:
-        owner, length = (agent.tenant, call.caller.id, request.id), _history_length(request)
+        owner, length = (agent.tenant, call.caller.id, request.id), history_asked(request)
         cached = self._replies.get(request.id, length)
         if cached and cached[0] == await self.reader.row(*owner):
             return cached[1]
@@ -179,7 +180,6 @@ class Engine:
         return await list_tasks(self.store, agent.tenant, call.caller.id, request)
 
     async def cancel(self, agent: Agent, request: pb.CancelTaskRequest, call: Call) -> pb.Task:
-        call.task_id = request.id
         # Left half done by a caller who goes away, it would stop the skill and not end the task.
         cancelling = self._canceller.cancel(agent.tenant, call.caller.id, request.id)
         row, task = await despite_cancellation(asyncio.create_task(cancelling))
@@ -191,15 +191,15 @@ def _came_to_rest(live: LiveTask) -> bool:
     return live.outcome is Outcome.WRITTEN and live.row.state in AT_REST
 
 
-def _history_length(holder: pb.SendMessageConfiguration | pb.GetTaskRequest) -> int | None:
-    return holder.history_length if holder.HasField("history_length") else None
-
-
 def _snapshot(row: TaskRow, task: pb.Task, history_length: int | None) -> Event:
+    return Event(row.seq, _shown(row, task, history_length), row.state)
+
+
+def _shown(row: TaskRow, task: pb.Task, history_length: int | None) -> pb.StreamResponse:
     message = pb.StreamResponse()
     message.task.CopyFrom(task)
     trim_history(message.task, history_length, row.size)
-    return Event(row.seq, message, row.state)
+    return message
 
 
 def _read_cursor(text: str, row: TaskRow) -> int:

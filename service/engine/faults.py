@@ -4,6 +4,8 @@ import logging
 import secrets
 import traceback
 
+from a2ad.core.errors import encodable
+
 from ..outcomes import TurnEnd
 from ..store.contract import Failure
 
@@ -23,8 +25,7 @@ def report(
 
 def failure(cause: str, detail: str) -> Failure:
     # Any store can keep it: bounded, valid Unicode, and without NUL.
-    text = detail[-8000:].encode(errors="backslashreplace").decode()
-    return Failure(cause, text.replace("\0", "\\0"))
+    return Failure(cause, encodable(detail[-8000:]).replace("\0", "\\0"))
 
 
 def unwrapped(error: BaseException) -> BaseException:

@@ -10,7 +10,7 @@ from a2ad.generated import a2a_pb2 as pb
 
 from ..store.contract import Store, TaskFilter, TaskRow
 from .events import restore
-from .reading import REPLY_BYTES, trim_history
+from .reading import REPLY_BYTES, history_asked, trim_history
 
 _DEFAULT_PAGE_SIZE = 50
 # A page ends early rather than have more than this read for it.
@@ -33,7 +33,7 @@ async def list_tasks(
     read_before = accumulate((row.size for row in rows), initial=0)
     page = [row for row, read in zip(rows[:size], read_before, strict=False) if read < _READ_BYTES]
     loaded = {stored.row.id: stored for stored in await store.load([row.id for row in page])}
-    history_length = request.history_length if request.HasField("history_length") else None
+    history_length = history_asked(request)
     room, covered = REPLY_BYTES, 0
     for row in page:
         stored = loaded.get(row.id)

@@ -19,6 +19,16 @@ def not_found(task_id: str) -> TaskNotFound:
     return TaskNotFound(f"There is no task {quoted(task_id)}", metadata={"taskId": task_id})
 
 
+def _belongs(row: TaskRow, agent: str, caller: str) -> bool:
+    return row.agent == agent and row.caller == caller
+
+
+def history_asked(
+    holder: pb.SendMessageConfiguration | pb.GetTaskRequest | pb.ListTasksRequest,
+) -> int | None:
+    return holder.history_length if holder.HasField("history_length") else None
+
+
 def trim_history(task: pb.Task, length: int | None, size_bound: int) -> None:
     """Keep the last `length` messages; without a length, as many as fit in one reply."""
     history = task.history
@@ -40,20 +50,20 @@ class TaskReader:
 
     async def row(self, agent: str, caller: str, task_id: str) -> TaskRow:
         row = await self._store.row(task_id)
-        if row is None or row.agent != agent or row.caller != caller:
+        if row is None or not _belongs(row, agent, caller):
             raise not_found(task_id)
         return row
 
     async def stored(self, agent: str, caller: str, task_id: str) -> tuple[TaskRow, Fold]:
         for stored in await self._store.load([task_id]):
-            if stored.row.agent == agent and stored.row.caller == caller:
+            if _belongs(stored.row, agent, caller):
                 return stored.row, await restore(stored)
         raise not_found(task_id)
 
     async def view(self, agent: str, caller: str, task_id: str) -> tuple[TaskRow, pb.Task]:
         """The task as committed, in a copy of the reader's own."""
         live = self._running(task_id)
-        if live and live.row.agent == agent and live.row.caller == caller:
+        if live and _belongs(live.row, agent, caller):
             # Memory saves folding a long log, but only the store knows that it is still ours.
             head = (await self._store.heads([task_id])).get(task_id)
             if head and head.owned and head.seq <= live.row.seq:
@@ -65,7 +75,7 @@ class TaskReader:
         return [
             (await restore(stored)).task
             for stored in await self._store.load(list(dict.fromkeys(task_ids)))
-            if stored.row.agent == agent and stored.row.caller == caller
+            if _belongs(stored.row, agent, caller)
         ]
 
     async def in_context(
