@@ -1,7 +1,9 @@
 """Catches a missing `await`. Python only warns, and the task would complete without the call."""
 
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
+
+from ..coroutines import CoroutineWrapper
 
 T = TypeVar("T")
 
@@ -22,32 +24,31 @@ class AwaitCheck:
             raise RuntimeError(f"{self.dropped}(...) never ran: an `await` is missing")
 
 
-class _Watched(Coroutine[Any, Any, T]):
+class _Watched(CoroutineWrapper[T]):
     """A call counts as dropped if it is freed untouched. One that was cancelled early does not."""
 
-    __slots__ = ("_call", "_check", "_name", "_touched")
+    __slots__ = ("_check", "_name", "_touched")
 
     def __init__(self, check: AwaitCheck, name: str, call: Coroutine[Any, Any, T]) -> None:
+        super().__init__(call)
         self._check = check
         self._name = name
-        self._call = call
         self._touched = False
 
     def __await__(self) -> Generator[Any, None, T]:
         self._touched = True
-        return self._call.__await__()
+        return self._coroutine.__await__()
 
-    def send(self, value: Any) -> Any:
+    def _resume(self, method: Callable[..., Any], *arguments: Any) -> Any:
         self._touched = True
-        return self._call.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        self._touched = True
-        return self._call.throw(*error)
+        try:
+            return method(*arguments)
+        finally:
+            del arguments
 
     def close(self) -> None:
         self._touched = True
-        self._call.close()
+        super().close()
 
     def __del__(self) -> None:
         # Only noted: this may run in any thread. Python's own warning then gives the line.
