@@ -8,11 +8,12 @@ they always did.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from typing import Any, Protocol
 
+from ..coroutines import CoroutineWrapper
 from ..telemetry.secrets import current_secrets
 
 # A result passes through one callback for each `gather` or `shield` between two branches, and
@@ -22,6 +23,9 @@ _QUIET_TURNS = 6
 _MOST_TURNS = 100
 # Where `timeout`, `wait_for`, `wait` and `as_completed` have their timers' callbacks.
 _DEADLINE_MODULES = (asyncio.timeout.__module__, asyncio.wait.__module__)
+_SLEEP_MODULE = asyncio.futures.__name__
+# The order of named sleeps is recorded, and a branch that only polls must not fill the task's room.
+MOST_NAMED_SLEEPS = 100
 
 _current: ContextVar["Branch | None"] = ContextVar("a2ad_branch", default=None)
 
@@ -45,6 +49,7 @@ class Branches:
         "live",
         "loop",
         "quiet",
+        "sleeps",
         "timers",
     )
 
@@ -53,6 +58,8 @@ class Branches:
         self.listener: Listener | None = None
         self.live: set[Branch] = set()
         self.timers: set[Timer] = set()
+        self.sleeps: dict[str, Timer] = {}
+        """The timers of `asyncio.sleep` that have a name."""
         self.quiet = False
         self.has_unbegun = False
         """Whether a branch was cancelled before it began, as by `wait_for` with no time left."""
@@ -134,7 +141,7 @@ def part_of(relay: Relay | None) -> Iterator[None]:
         branch.relay = outer
 
 
-class Branch(Coroutine[Any, Any, Any]):
+class Branch(CoroutineWrapper[Any]):
     """Runs a coroutine, and notes what it waits for."""
 
     task: "asyncio.Future[Any] | None" = None
@@ -142,11 +149,12 @@ class Branch(Coroutine[Any, Any, Any]):
     operation: "asyncio.Future[None] | None" = None
     """The future on which it last waited for an operation."""
     _has_begun = False
+    _slept = 0
 
     def __init__(
         self, branches: Branches, coroutine: Coroutine[Any, Any, Any], parent: "Branch | None"
     ) -> None:
-        self._coroutine = coroutine
+        super().__init__(coroutine)
         self.branches = branches
         self.parent = parent
         self.relay: Relay | None = parent.relay if parent else None
@@ -155,35 +163,17 @@ class Branch(Coroutine[Any, Any, Any]):
         branches.live.add(self)
 
     def note_call(self, key: str) -> None:
-        self._place, self._made = key, 0
+        self._place, self._made, self._slept = key, 0, 0
 
     def next_name(self) -> str:
         """For a branch or timeout that it makes. A replay gives the same, however it is timed."""
         self._made += 1
         return f"{self._place}/{self._made}"
 
-    def send(self, value: Any = None) -> Any:
-        self._has_begun = True
-        return self._resume(self._coroutine.send, value)
-
-    def throw(self, *error: Any) -> Any:
-        self.branches.has_unbegun |= not self._has_begun
-        try:
-            return self._resume(self._coroutine.throw, *error)
-        finally:
-            del error  # Its traceback has this frame, which makes a reference cycle.
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        return self
-
-    __next__ = send
-
-    def __getattr__(self, name: str) -> Any:
-        # Debuggers and anyio look at a task's coroutine.
-        return getattr(self._coroutine, name)
+    def next_sleep_name(self) -> str:
+        """Likewise for a sleep. Empty once it has slept so often since its last call."""
+        self._slept += 1
+        return f"{self._place}~{self._slept}" if self._slept <= MOST_NAMED_SLEEPS else ""
 
     def _resume(self, method: Callable[..., Any], *arguments: Any) -> Any:
         branches = self.branches
@@ -193,6 +183,7 @@ class Branch(Coroutine[Any, Any, Any]):
         try:
             self.waits_for = waits_for = method(*arguments)
         except BaseException:
+            branches.has_unbegun |= not self._has_begun and arguments[0] is not None
             branches.live.discard(self)
             self.task, arguments = None, ()
             if branches.live:
@@ -200,6 +191,7 @@ class Branch(Coroutine[Any, Any, Any]):
             raise
         finally:
             _current.reset(outer)
+        self._has_begun = True
         branches.paused(self)
         return waits_for
 
@@ -255,11 +247,11 @@ class Timer:
     __slots__ = (
         "_callback",
         "_context",
-        "_delay",
         "_handle",
         "_when",
         "args",
         "branch",
+        "delay",
         "is_deadline",
         "name",
     )
@@ -274,20 +266,24 @@ class Timer:
     ) -> None:
         self.branch = branch
         self.args = args
-        self.is_deadline = getattr(callback, "__module__", None) in _DEADLINE_MODULES
+        module = getattr(callback, "__module__", None)
+        self.is_deadline = module in _DEADLINE_MODULES
         self.name = branch.next_name() if self.is_deadline else ""
-        self._delay = delay
+        self.delay = delay
         self._callback = callback
         self._context = context or copy_context()
         self.restart()
         branch.branches.timers.add(self)
         if self.is_deadline:
             branch.deadlines.append(self)
+        elif module == _SLEEP_MODULE and (name := branch.next_sleep_name()):
+            self.name = name
+            branch.branches.sleeps[name] = self
 
     def restart(self) -> None:
         loop = self.branch.branches.loop
-        self._when = loop.time() + self._delay
-        self._handle = loop.call_later(self._delay, self._come_due, context=Context())
+        self._when = loop.time() + self.delay
+        self._handle = loop.call_later(self.delay, self._come_due, context=Context())
 
     def _come_due(self) -> None:
         if listener := self.branch.branches.listener:
@@ -313,6 +309,8 @@ class Timer:
             self.branch.branches.timers.remove(self)
             if self.is_deadline:
                 self.branch.deadlines.remove(self)
+            else:
+                self.branch.branches.sleeps.pop(self.name, None)
 
 
 def current_branch() -> Branch | None:

@@ -78,8 +78,8 @@ class DurableExecution(SkillExecution):
     def __init__(
         self, node: DurableNode, writer: TaskWriter, skill: Skill, first: FirstInput | None
     ) -> None:
-        self._version = node.versions[writer.row.agent]
-        writer.code = writer.code or self._version
+        self.version = node.versions[writer.row.agent]
+        writer.code = writer.code or self.version
         super().__init__(node, writer, skill, first)
         if node.trials.suspects(writer):
             writer.executing = False
@@ -87,7 +87,7 @@ class DurableExecution(SkillExecution):
         self.artifacts: dict[str, DurableArtifact] = {}
         """Those that are open, by key."""
         self._listeners: dict[asyncio.Future[None], Invocation | None] = {}
-        self._code_has_changed = writer.code != self._version
+        self._code_has_changed = writer.code != self.version
         self._old_code_is_live = False
         self._held_since = writer.held_at
         self._has_ended = False
@@ -369,7 +369,7 @@ class DurableExecution(SkillExecution):
         return any(doing[each] for each in (Activity.WORKING, Activity.SENDING, Activity.NESTING))
 
     def caught_up(self) -> None:
-        self.writer.code = self._version
+        self.writer.code = self.version
         self.writer.free()
         self._set_clock(True)
 

@@ -6,7 +6,7 @@ The rules that make a replay take the path that was taken:
    recorded, and a replay follows it.
 2. An outcome is replayed only after the skill has made every call that it had made by then.
 3. That the skill cancelled an operation is an outcome. So is the firing of a timeout, which a
-   replay fires when the record says so.
+   replay fires when the record says so. The plain sleeps of concurrent branches keep their order.
 4. No operation starts while records are left to replay.
 5. A replay that cannot go on holds its task. It never guesses.
 
@@ -38,6 +38,7 @@ from .branches import Branches, Timer, current_branch
 from .invocation import Activity, Invocation, Work
 from .outcomes import Outcomes
 from .records import BY_NAME, DEADLINE, FREELY, QUESTION, SKIPPED, Records
+from .sleeps import Sleeps
 
 log = logging.getLogger("a2ad.engine")
 
@@ -55,6 +56,8 @@ class Owner(Protocol):
     """What a journal needs of its execution."""
 
     writer: TaskWriter
+    version: str
+    """Of the code that runs."""
 
     def save(self, operation: Operation) -> None: ...
 
@@ -242,6 +245,9 @@ class Scope:
             self._records = Records(journal.root, self.key, journal.recorded[self.key])
             self.pending: dict[str, Invocation] = {}
             self._outcomes = Outcomes(self._records, self.pending, self.branches)
+            self._sleeps = Sleeps(
+                self._records.by_key.values(), self.branches, journal.owner.version
+            )
             self._unstarted: list[Invocation] = []
             self._timed_out: list[Invocation] = []
             self._unsaved: list[Operation] = []
@@ -256,6 +262,8 @@ class Scope:
         self.journal.scopes.discard(self)
         self._stop_stall_timer()
         self._outcomes.restart_overdue()
+        while timer := self._sleeps.next_due(self._outcomes.handed):
+            timer.fire()
 
     async def run(self, body: Coroutine[Any, Any, Any]) -> Any:
         outer = _current_scope.get()
@@ -285,7 +293,9 @@ class Scope:
         self._stop_stall_timer()
         if invocation.branch:
             invocation.branch.note_call(operation.key)
-        if invocation.is_new or SKIPPED in operation.data:
+        is_opening = invocation.is_new or SKIPPED in operation.data
+        self._sleeps.note_call(operation, is_new=is_opening)
+        if is_opening:
             operation.opened_after, operation.opened_at = self._outcomes.handed, now_ms()
         if operation.state is State.OPEN or SKIPPED in operation.data:
             self._unstarted.append(invocation)
@@ -444,7 +454,10 @@ class Scope:
     # Timers
 
     def on_timer(self, timer: Timer) -> None:
-        if not timer.is_deadline:
+        if timer.name in self.branches.sleeps and not self.branches.is_sequential:
+            self._sleeps.due.append(timer)
+            self._go_on_if_quiet()
+        elif not timer.is_deadline:
             if waking := self.journal.owner.waking():
                 waking.add_done_callback(lambda _: timer.fire(), context=Context())
             else:
@@ -486,11 +499,13 @@ class Scope:
         owner, outcomes = self.journal.owner, self._outcomes
         if self.journal.writer.closed or self._is_waking:
             return
-        if (outcomes.queue or self._unstarted) and (waking := owner.waking()):
+        has_news = outcomes.queue or self._unstarted or self._sleeps.due
+        if has_news and (waking := owner.waking()):
             self._is_waking = True
             waking.add_done_callback(self._woken, context=Context())
             return
-        if self._hand_over(outcomes.next(owner.save) or outcomes.overdue_around_nothing()):
+        sleep = self._sleeps.next_recorded(outcomes.handed) if self.replaying else None
+        if self._hand_over(sleep or outcomes.next(owner.save) or outcomes.overdue_around_nothing()):
             return
         if self._ending and not self.replaying:
             if not self._ending[0].done():
@@ -506,7 +521,9 @@ class Scope:
             owner.announce()
         if self.replaying or (outcomes.queue and not outcomes.is_waiting_for_disk):
             self._stall()
-        if not self.journal.writer.closed:
+        if sleep := self._sleeps.next_due(outcomes.handed):
+            sleep.fire()
+        elif not self.journal.writer.closed:
             owner.review()
 
     def _woken(self, _: object) -> None:

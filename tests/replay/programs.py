@@ -263,6 +263,19 @@ class Sleep:
         return await at.observe("sleep", at.run.sleep(seconds))
 
 
+@node(3, LEAVES)
+class Doze:
+    """A plain sleep, and then a call that only its order tells from others."""
+
+    @classmethod
+    def generate(cls, make):
+        return Step.generate(make) if make.in_step else cls()
+
+    async def run(self, at):
+        await asyncio.sleep(duration() + 0.0001)
+        return await Step("a", "bare").run(at)
+
+
 @node(2, LEAVES)
 class Callback:
     @classmethod
