@@ -28,7 +28,8 @@ class SharedReads(Generic[T]):
     def get(self, task_id: str) -> "asyncio.Future[T | None]":
         loop = asyncio.get_running_loop()
         if not self._waiting and len(self._readers) < _MOST_IN_FLIGHT:
-            self._readers.add(loop.create_task(self._read_all(), context=Context()))
+            # Not `create_task`, which an application's eager task factory would run at once.
+            self._readers.add(asyncio.Task(self._read_all(), context=Context()))
         self._waiting.setdefault(task_id, []).append(waiter := loop.create_future())
         return waiter
 
