@@ -26,17 +26,26 @@ _ANY_HASH = re.compile(r"(sha-?\d+|md5|bcrypt|scrypt|pbkdf2\w*)[:$]|\$[\w-]+\$",
 _FORMS = 'write "name" = "secret", or "name" = { key = "secret", scopes = ["read"] }'
 
 
+class _Holders:
+    def __init__(self, by_digest: dict[bytes, Caller]) -> None:
+        self.by_digest = by_digest
+        self.by_id: dict[str, set[Caller]] = {}
+        """A caller's keys may differ in their scopes."""
+        for caller in by_digest.values():
+            self.by_id.setdefault(caller.id, set()).add(caller)
+
+
 class ApiKeys(Source):
     headers = ("authorization", "x-api-key")
     prefixes = ("key:",)
 
     def __init__(self, path: Path, settings: AuthSettings, *, exposed: bool) -> None:
-        self._callers: FromFiles[dict[bytes, Caller]] = FromFiles(
+        self._holders: FromFiles[_Holders] = FromFiles(
             "API keys",
             [path],
-            lambda old: read_api_keys(path, exposed=exposed, needs_one=old is None),
+            lambda old: _Holders(read_api_keys(path, exposed=exposed, needs_one=old is None)),
         )
-        self.files = [self._callers]
+        self.files = [self._holders]
         self._query, self._cookie = settings.api_key_query, settings.api_key_cookie
         # Unless a source of ours reads bearer tokens, one beside a key is meant for a proxy.
         self._bearer_decides = bool(settings.jwt_issuer) or bool(
@@ -65,12 +74,16 @@ class ApiKeys(Source):
         return call.identify_again()
 
     def _holder_of(self, key: bytes) -> Caller:
-        if caller := self._callers.value.get(key):
+        if caller := self._holders.value.by_digest.get(key):
             return caller
         raise Unauthenticated("The API key is not valid")
 
+    def identities_of(self, caller: Caller) -> Collection[Caller]:
+        return self._holders.value.by_id.get(caller.id, ())
+
     def can_grant(self, scopes: Collection[str]) -> bool:
-        return any(caller.scopes.issuperset(scopes) for caller in self._callers.value.values())
+        callers = self._holders.value.by_digest.values()
+        return any(caller.scopes.issuperset(scopes) for caller in callers)
 
 
 def line_for(name: str, secret: str, scopes: list[str]) -> str:

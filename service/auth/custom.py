@@ -14,6 +14,8 @@ _NOT_YET_KNOWN = ("", "")
 
 
 class Authenticator(Source):
+    prefixes = ("custom:",)
+
     def __init__(self, function: str | Callable[..., Any], header: str | None) -> None:
         self._function = _load(function) if isinstance(function, str) else function
         # Its own, so that busy skills cannot hold up admission.

@@ -171,6 +171,19 @@ class Guard:
             call.caller = policy.with_scopes(caller)
         policy.check(call.caller, call.tenant)
 
+    def still_allows(self, caller: Caller, tenant: str) -> bool:
+        """As `check_access`, for what outlasts a call and its credential. So it goes by name.
+
+        `caller` has the scopes of that credential, without those that it was granted.
+        """
+        if not self._sources:
+            return True
+        identities = [each for source in self._sources for each in source.identities_of(caller)]
+        if caller.anonymous and self._lets_anyone_in:
+            identities.append(caller)
+        policy = self._policy.value
+        return any(policy.allows(policy.with_scopes(each), tenant) for each in identities)
+
     def count_call(self, who: str) -> None:
         self._rate.take(who, time.monotonic())
         self.audit.check_room()

@@ -21,14 +21,18 @@ class Source(ABC):
     """How the card describes it."""
     headers: Collection[str] = ()
     """Those that carry its credentials."""
-    prefixes: Collection[str] = ()
-    """Of its callers' ids. Not needed of a source whose callers may hold any scope."""
+    prefixes: tuple[str, ...]
+    """Of its callers' ids."""
     files: Collection[FromFiles[Any]] = ()
     """What it reads again when that changes."""
 
     @abstractmethod
     async def identify(self, call: Call) -> Caller | None:
         """None if the call has no credential of this kind; Unauthenticated if it has a bad one."""
+
+    def identities_of(self, caller: Caller) -> Collection[Caller]:
+        """What an earlier caller could call as now. Empty if it is revoked, or not from here."""
+        return [caller] if caller.id.startswith(self.prefixes) else []
 
     def can_grant(self, scopes: Collection[str]) -> bool:
         return not scopes

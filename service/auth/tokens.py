@@ -31,6 +31,9 @@ class Tokens(Source):
             else KeysAtUrl(issuer, place, settings, on_change=self._verified.clear)
             for issuer, place in settings.keys_by_issuer().items()
         }
+        self.prefixes = tuple(
+            f"jwt:{issuer}{'/' if issuer.startswith(SPIFFE) else '#'}" for issuer in self._issuers
+        )
         self.files = [each.file for each in self._issuers.values() if isinstance(each, KeysInFile)]
         self.schemes = {
             f"jwt{number}" if number > 1 else "jwt": self._scheme(issuer)

@@ -3,12 +3,14 @@
 import re
 from typing import NamedTuple
 
+import orjson
 from yarl import URL
 
 from a2ad.core.errors import InternalError, invalid
 from a2ad.core.push_targets import read_url
 from a2ad.generated import a2a_pb2 as pb
 
+from ...api.call import Caller
 from ...settings import Settings
 from ...store.sealing.keys import PushKeys, read_secrets
 
@@ -45,6 +47,19 @@ class Config(NamedTuple):
 
     def __repr__(self) -> str:
         return "<Config>"
+
+
+class Owner(NamedTuple):
+    """Who registered a config, and with which agent. It is called only while they have access."""
+
+    caller: Caller
+    tenant: str
+
+
+class Registration(NamedTuple):
+    config: Config
+    owner: Owner | None
+    """None if it was stored before configs had one."""
 
 
 def read_config(
@@ -89,10 +104,16 @@ class Vault:
         self._writing = PushKeys([] if settings.encryption_keys else secrets)
         self._reading = PushKeys(secrets + read_secrets(settings.encryption_keys))
 
-    def seal(self, config: Config) -> bytes:
-        return self._writing.seal("\n".join(config).encode())
+    def seal(self, config: Config, owner: Owner) -> bytes:
+        caller = owner.caller
+        about = {"caller": caller.id, "scopes": sorted(caller.scopes), "tenant": owner.tenant}
+        return self._writing.seal("\n".join(config).encode() + b"\n" + orjson.dumps(about))
 
-    def open(self, stored: bytes) -> Config:
+    def open(self, stored: bytes) -> Registration:
         if (plain := self._reading.open(stored)) is None:
             raise Unreadable
-        return Config._make(plain.decode().split("\n"))
+        lines, owner = plain.decode().split("\n"), None
+        if len(lines) > len(Config._fields):
+            about = orjson.loads(lines.pop())
+            owner = Owner(Caller(about["caller"], frozenset(about["scopes"])), about["tenant"])
+        return Registration(Config._make(lines), owner)

@@ -12,10 +12,12 @@ from a2ad.core.backoff import backoff
 from a2ad.core.errors import quoted
 from a2ad.core.methods import LEGACY_VERSION
 
+from ...auth.guard import Guard
 from ...settings.webhooks import PushSettings
 from ...store.contract import Store, StoreUnavailable, Webhook
+from ...tasks.cancelling import caller_of
 from ...telemetry.metrics import SECONDS
-from .configs import Unreadable, Vault
+from .configs import Owner, Unreadable, Vault
 from .payloads import Payload, next_payloads
 from .poster import Miss, Poster
 from .window import Window
@@ -32,6 +34,8 @@ _REST_AFTER_WHOLE_TASK = 4
 LONGEST_REST = 5
 """Seconds. No pause is longer, unless the last call failed."""
 _MOST_JITTER = 1.1
+# Tried again like any failure: the revocation may be a mistake, or this replica's file out of date.
+_REVOKED = Miss("its caller may no longer call this agent")
 
 
 def retry_pause(attempts: int, first: float, retry_after: float = 0) -> float:
@@ -81,6 +85,7 @@ class PushMetrics:
 @dataclass(frozen=True, slots=True)
 class Deliverer:
     store: Store
+    guard: Guard
     vault: Vault
     poster: Poster
     settings: PushSettings
@@ -107,7 +112,11 @@ class Deliverer:
         self, delivery: Delivery, may_go_on: Callable[[Delivery], Awaitable[bool]]
     ) -> Miss | None:
         webhook = delivery.webhook
-        config = self.vault.open(webhook.config)
+        config, owner = self.vault.open(webhook.config)
+        if not owner:
+            if not (row := await self.store.row(webhook.task_id)):
+                return None
+            owner = Owner(caller_of(row), row.agent)
         began = time.monotonic()
         payloads = await next_payloads(self.store, webhook, config.version)
         for index, payload in enumerate(payloads):
@@ -116,6 +125,8 @@ class Deliverer:
             ):
                 break
             if payload.message.WhichOneof("payload"):
+                if not self.guard.still_allows(owner.caller, owner.tenant):
+                    return _REVOKED
                 body = payload.body(config.version)
                 if not self.store.lease_holds():
                     break

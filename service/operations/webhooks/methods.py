@@ -31,7 +31,7 @@ from ...store.contract import TaskRow, Webhook
 from ...tasks.queries import not_found
 from ...tasks.service import TaskService
 from ...telemetry.metrics import Metrics
-from .configs import Config, Unreadable, Vault, read_config
+from .configs import Config, Owner, Unreadable, Vault, read_config
 from .delivery import Deliverer, PushMetrics
 from .poster import Poster
 from .resolver import Refused, Resolver
@@ -106,7 +106,7 @@ class Webhooks:
             return
         poster = Poster(self._resolver, settings.push_timeout, url, self._key)
         self._worker = WebhookWorker(
-            Deliverer(self._tasks.store, self._vault, poster, settings, self._metrics)
+            Deliverer(self._tasks.store, self._guard, self._vault, poster, settings, self._metrics)
         )
         self._tasks.committer.on_written.append(self._worker.written)
         self._parts.push_async_callback(self._resolver.close)
@@ -219,7 +219,9 @@ class Webhooks:
             await self._resolver.check(url)
         except Refused as refusal:
             raise invalid(f"{prefix}url", f"is refused: {refusal}") from None
-        return Draft(given.id, config, str(url.origin()), self._vault.seal(config))
+        # Without granted scopes, since a grant can be taken back.
+        owner = Owner(call.identify_again() if call.identify_again else call.caller, call.tenant)
+        return Draft(given.id, config, str(url.origin()), self._vault.seal(config, owner))
 
     def _lock(self, task_id: str) -> asyncio.Lock:
         return self._adding.setdefault(task_id, asyncio.Lock())
@@ -230,7 +232,7 @@ class Webhooks:
         for webhook in await self._outbox.of_task(task_id):
             present[webhook.id] = None
             with suppress(Unreadable):
-                present[webhook.id] = self._vault.open(webhook.config)
+                present[webhook.id] = self._vault.open(webhook.config).config
         return present
 
     async def _add(self, draft: Draft, task_id: str, present: dict[str, Config | None]) -> None:
@@ -243,7 +245,7 @@ class Webhooks:
         self._worker.watch(task_id)
 
     def _shown(self, webhook: Webhook, tenant: str, call: Call) -> pb.TaskPushNotificationConfig:
-        config = self._vault.open(webhook.config)
+        config = self._vault.open(webhook.config).config
         if self._guard.is_anybody(call.caller):
             config = config._replace(token="", credentials="")
         return config.to_proto(webhook.task_id, webhook.id, tenant)
