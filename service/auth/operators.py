@@ -1,22 +1,20 @@
 """Who may use the console, and the cookie that keeps them logged in.
 
-The cookie is the credential itself, and is checked anew for each request. So it is good on every
-replica with no shared secret, and for exactly as long as the credential is.
+A session's credential is checked anew for each request, so it lasts no longer than that does.
 """
 
 import hmac
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote
 
 from a2ad.core.addresses import is_loopback
 from a2ad.core.errors import Unauthenticated
 
 from ..api.call import Call
 from ..api.routing import check_scopes
+from . import sessions
 from .guard import Guard
 from .sources import caller_from, cookie, digest
 
@@ -26,9 +24,6 @@ if TYPE_CHECKING:
 ADMIN = "a2ad:admin"
 
 _LOCAL_OPERATOR = caller_from("console", "operator", [ADMIN])
-_COOKIE_SECONDS = 12 * 3600
-# A browser drops a cookie of over 4,096 bytes, and all of them must fit in one header.
-_COOKIE_BYTES, _MOST_COOKIES = 4000, 6
 
 
 class Operators:
@@ -68,8 +63,6 @@ class Operators:
         """As if it had come in the header that its source reads, and nothing else had come."""
         if not (credential.isascii() and credential.isprintable()):
             raise Unauthenticated("A key or a token has only printable ASCII characters")
-        if len(quote(credential)) > _COOKIE_BYTES * _MOST_COOKIES:
-            raise Unauthenticated("The token is too long for a browser to keep")
         dropped = ("authorization", "x-api-key", "cookie", self._custom_header)
         headers = {k.lower(): v for k, v in call.headers.items() if k.lower() not in dropped}
         if self._custom_header:
@@ -82,26 +75,21 @@ class Operators:
         call.headers = headers | {"authorization": f"Bearer {credential}"}
         await self._guard.authenticate(call)
 
-    def credential_in(self, headers: Mapping[str, str]) -> str:
-        pieces = (cookie(headers, name) for name in self._cookie_names(headers))
-        return unquote("".join(takewhile(bool, pieces)))
+    def cookie_in(self, headers: Mapping[str, str]) -> str:
+        return cookie(headers, self._cookie_name(headers))
 
-    def cookies_for(self, credential: str, headers: Mapping[str, str], tls: bool) -> Iterator[str]:
-        """Values of Set-Cookie, in reply to these headers. With no credential, they log out.
+    def set_cookie(self, value: str, headers: Mapping[str, str], tls: bool) -> str:
+        """The Set-Cookie header, in reply to these headers. With no value, it deletes the cookie.
 
-        They have no Path, so a browser takes the console's folder, wherever a proxy has put that.
+        It has no Path, so a browser takes the console's folder, wherever a proxy has put that.
         """
-        rest = quote(credential)
+        life = sessions.SECONDS if value else 0
+        # Lax, so that a link from a chat opens. Only a POST changes anything.
+        header = f"{self._cookie_name(headers)}={value}; Max-Age={life}; HttpOnly; SameSite=Lax"
         secure = tls or headers.get("origin", "").startswith("https:")
-        for name in self._cookie_names(headers):
-            piece, rest = rest[:_COOKIE_BYTES], rest[_COOKIE_BYTES:]
-            if not (piece or cookie(headers, name)):
-                return
-            life = _COOKIE_SECONDS if piece else 0
-            # Lax, so that a link from a chat opens. Only a POST changes anything.
-            yield f"{name}={piece}; Max-Age={life}; HttpOnly; SameSite=Lax" + "; Secure" * secure
+        return header + "; Secure" * secure
 
-    def _cookie_names(self, headers: Mapping[str, str]) -> list[str]:
+    def _cookie_name(self, headers: Mapping[str, str]) -> str:
         # A browser shares cookies among a host's ports, where each server has a token of its own.
-        port = digest(headers.get("host", "")).hex()[:8] + "-" if self.token else ""
-        return [f"a2ad-console-{port}{index}" for index in range(_MOST_COOKIES)]
+        port = "-" + digest(headers.get("host", "")).hex()[:8] if self.token else ""
+        return f"a2ad-console{port}"

@@ -566,6 +566,23 @@ class WaitingTasks(NamedTuple):
     """The id and revision of the first of the others, by id."""
 
 
+class SessionId(NamedTuple):
+    """Names a login to the console."""
+
+    expires_at: int
+    digest: str
+
+    @property
+    def as_task_id(self) -> str:
+        """A session is kept as a record under this, which no task has. They sort by expiry."""
+        return f"session {self.expires_at:015} {self.digest}"
+
+
+def expired_sessions(now: int) -> tuple[str, str]:
+    """Their ids lie between these two."""
+    return SessionId(0, "").as_task_id, SessionId(now, "").as_task_id
+
+
 class Upkeep(Protocol):
     """Housekeeping and operators' queries. What takes a `limit` returns how many it removed."""
 
@@ -584,6 +601,13 @@ class Upkeep(Protocol):
         """Delete terminal tasks whole, except those that owe something.
 
         That is an owed operation, or an event that a webhook, even one given up, has not had.
+        """
+
+    async def expire_webhooks(self, ended_before: int, after: str, limit: int) -> str:
+        """Delete those that have had every event of a task that ended before this time.
+
+        Looks at `limit` webhooks, of tasks with ids past `after`. Returns the last of those ids,
+        which is empty once there are no more.
         """
 
     async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
@@ -628,6 +652,13 @@ class Upkeep(Protocol):
 
     async def set_paused(self, agent: str, paused: bool) -> bool:
         """False if it was so already."""
+
+    async def add_session(self, session: SessionId, value: bytes) -> None:
+        """Also deletes the sessions that have expired."""
+
+    async def session(self, session: SessionId) -> bytes | None: ...
+
+    async def delete_session(self, session: SessionId) -> None: ...
 
     async def failure_groups(self, among_latest: int = 2**62) -> list[FailureGroup]:
         """Largest first."""

@@ -1,5 +1,6 @@
 """Removing, in small batches, what has outlived its use."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Collection
 
 from a2ad.core.ids import now_ms
@@ -27,7 +28,11 @@ class Sweeper:
         settings = self._settings
         ages = (settings.resume_window, settings.retention, settings.parked_expiry)
         interval = min([_LONGEST_INTERVAL, *(max(age / 4, 0.05) for age in ages if age)])
-        await repeat(self.sweep, lambda: interval)
+        async with asyncio.TaskGroup() as loops:
+            loops.create_task(repeat(self.sweep, lambda: interval))
+            # Less often, since no index leads to them and each pass looks at every webhook.
+            seldom = max(interval, settings.resume_window / 4)
+            loops.create_task(repeat(self.expire_webhooks, lambda: seldom))
 
     async def sweep(self) -> None:
         upkeep, settings = self._upkeep, self._settings
@@ -43,6 +48,12 @@ class Sweeper:
         # In turns, so that no duty starves another however much it has to do.
         while duties:
             duties = [duty for duty in duties if await duty() >= _BATCH]
+
+    async def expire_webhooks(self) -> None:
+        """Their URLs, tokens and credentials are secrets, and will never be used again."""
+        before, after = _ago(self._settings.resume_window), ""
+        while after := await self._upkeep.expire_webhooks(before, after, _BATCH):
+            pass
 
     async def _expire_parked(self, expiry: float) -> int:
         before = _ago(expiry)

@@ -11,12 +11,15 @@ import pytest
 
 from a2ad import Agent, Caller, Server
 from a2ad.core.errors import SetupError
+from a2ad.core.ids import now_ms
+from a2ad.service.auth import sessions
 from a2ad.service.auth.guard import Guard
 from a2ad.service.auth.operators import Operators
 from a2ad.service.settings import Settings
 from tests.console.shop import ALICE, OLGA, fail
 from tests.support.identity import IdentityProvider, IssuerKey, bearer
 from tests.support.processes import ROOT, run_command
+from tests.support.sealing import shown
 from tests.support.waiting import eventually
 
 ADMIN = "a2ad:admin"
@@ -78,17 +81,56 @@ async def test_a_login_never_leads_to_another_site(olga, wanted):
     assert re.fullmatch(r"\./[\w/%.]*", reply.headers["Location"])
 
 
-async def test_the_cookie_is_good_on_every_replica_until_its_key_goes(
-    olga, serve, keys, tmp_path, visit
-):
-    async def status_on_another(name):
-        other = await serve(named("a"), store=tmp_path / name, api_keys=keys)
-        async with olga.session.get(other.console_url) as reply:
-            return reply.status
+def cookie_of(visitor):
+    return {"Cookie": "; ".join(f"{each.key}={each.value}" for each in visitor.session.cookie_jar)}
 
-    assert await status_on_another("second.db") == 200
+
+async def status_with(cookie, server):
+    async with aiohttp.request("GET", server.console_url, headers=cookie) as reply:
+        return reply.status
+
+
+async def test_a_session_is_good_on_every_replica_until_its_logout(
+    serve, keys, visit, postgres_store
+):
+    servers = [await serve(named("a"), store=postgres_store, api_keys=keys) for _ in range(2)]
+    here, elsewhere = [await visit(servers[0].console_url) for _ in range(2)]
+    for visitor in (here, elsewhere):
+        await visitor.log_in(OLGA)
+    copied = cookie_of(here)
+    assert [await status_with(copied, each) for each in servers] == [200, 200]
+    await here.post("logout")
+    assert [await status_with(copied, each) for each in servers] == [401, 401]
+    assert await status_with(cookie_of(elsewhere), servers[1]) == 200
+
+
+async def test_a_session_outlasts_a_restart_but_not_its_logout_its_time_or_its_key(
+    serve, keys, visit, store, monkeypatch
+):
+    server = await serve(named("a"), api_keys=keys)
+    visitor, cookies = await visit(server.console_url), []
+    for logs_out in (True, False, False):
+        await visitor.log_in(OLGA)
+        cookies.append(cookie_of(visitor))
+        if logs_out:
+            await visitor.post("logout")
+    live = cookies[-1]
+    assert shown(store, [OLGA, live["Cookie"].partition(".")[2]]) == []
+    assert re.fullmatch(r"a2ad-console=\d+\.[\w-]{43}", live["Cookie"])
+    await server.stop()
+
+    server = await serve(named("a"), api_keys=keys)
+    # A new login ends the session that the browser had.
+    assert [await status_with(each, server) for each in cookies] == [401, 401, 200]
+    prolonged = live["Cookie"].replace("=", "=9")
+    for altered in (prolonged, live["Cookie"][:-1], "a2ad-console=" + OLGA, "a2ad-console=\xe9"):
+        assert await status_with({"Cookie": altered}, server) == 401
+    with monkeypatch.context() as patch:
+        patch.setattr(sessions, "now_ms", lambda: now_ms() + sessions.SECONDS * 1000)
+        assert await status_with(live, server) == 401
     keys.write_text(keys.read_text().replace(OLGA, "a new secret for olga"))
-    assert await status_on_another("third.db") == 401
+    server.reload()
+    assert await status_with(live, server) == 401
 
 
 async def test_a_long_jwt_lasts_as_long_as_it_is_valid(serve, visit, stack, monkeypatch):
@@ -97,16 +139,8 @@ async def test_a_long_jwt_lasts_as_long_as_it_is_valid(serve, visit, stack, monk
     for scope in ("*", "a2ad:*", "a2ad", "admin", "A2AD:ADMIN", None):
         assert (await visitor.log_in(issuer.token(scope=scope))).status == 403
     assert (await visitor.log_in(issuer.token(scope=ADMIN, key=IssuerKey()))).status == 401
-    too_long = await visitor.log_in(issuer.token(scope=ADMIN, groups="g" * 20_000))
-    assert "too long" in too_long.html
-
-    page = await visitor.log_in(issuer.token("ann", scope=ADMIN, groups="g" * 4000))
-    cookies = page.history[0].headers.getall("Set-Cookie")
+    page = await visitor.log_in(issuer.token("ann", scope=ADMIN, groups="g" * 23_000))
     assert "#ann" in page.html
-    assert len(cookies) == 2
-    assert max(map(len, cookies)) <= 4096
-    # Nothing of the longer one is left to spoil it.
-    assert "#bob" in (await visitor.log_in(issuer.token("bob", scope=ADMIN))).html
 
     expired = issuer.claims()["exp"] + 1
     monkeypatch.setattr(
@@ -160,8 +194,7 @@ async def test_only_its_own_pages_can_act(serve, shop, keys, visit):
     read = await olga.get(headers={"Origin": "https://friend.test"})
     assert "Access-Control-Allow-Origin" not in read.headers
     # The cookie opens nothing but the console.
-    cookie = "; ".join(f"{each.key}={each.value}" for each in olga.session.cookie_jar)
-    assert (await olga.get("/tasks", headers={"Cookie": cookie})).status == 401
+    assert (await olga.get("/tasks", headers=cookie_of(olga))).status == 401
 
 
 async def test_actions_are_audited_whether_or_not_they_fit(olga, orders, audited):

@@ -14,6 +14,8 @@ from a2ad.service.admin import dead_letters
 from a2ad.service.bindings.gateway.console.waterfall import Scale
 from tests.console.shop import ALICE, MARKED, MARKUP, OLGA, fail, fill, pages_of
 from tests.support.durable import both_stores, store  # noqa: F401
+from tests.support.push_fixtures import inline, settled
+from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
 
 
@@ -324,3 +326,19 @@ async def test_a_dismissed_task_whose_request_may_be_erased_is_not_run_again(olg
     assert "Run again" in (await olga.get(own)).html
     assert "Run again" not in (await olga.post(f"{own}/dismiss")).html
     assert (await olga.post(f"{own}/rerun")).status == 409
+
+
+async def test_operators_are_not_shown_a_webhooks_secrets(serve, shop, keys, visit, dial, command):
+    server = await serve(shop.orders, api_keys=keys, push_allow="127.0.0.1")
+    basic = {"scheme": "Basic", "credentials": "hunter2"}
+    async with Receiver(lambda call: 410) as hook:
+        config = inline(f"{hook.url}/hunter2?a=hunter2", token="hunter2", authentication=basic)
+        alice = await dial(server, headers={"x-api-key": ALICE})
+        task = await alice.send(skill="quote", configuration=config)
+        await settled(server, task)
+    await (olga := await visit(server.console_url)).log_in(OLGA)
+    shown = [(await olga.get(path)).html for path in (f"tasks/{task.id}", "dead-letters")]
+    for line in (["inspect", task.id], ["dead-letters"]):
+        shown += [await command(*line), await command(*line, "--json")]
+    assert [(hook.address in each, "hunter2" in each) for each in shown] == [(True, False)] * 6
+    assert "hunter2" not in (await olga.get(f"tasks/{task.id}/download?of=history")).html

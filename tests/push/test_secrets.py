@@ -1,16 +1,20 @@
 """Signed calls, the receiver's checks, and who gets to see a webhook's secrets."""
 
 import json
+import os
 import time
 from pathlib import Path
 
 import pytest
 from joserfc.jwk import ECKey
 
+from a2ad import AuthRequired, Run
 from a2ad.client.webhooks import WebhookVerifier, parse_notification
 from a2ad.core import keys
 from a2ad.core.errors import A2AError, SetupError, TaskNotFound, Unauthenticated, Unavailable
 from tests.support.push_fixtures import configs, create, delete, inline, settled, sqlite_only
+from tests.support.sealing import shown as stored
+from tests.support.waiting import eventually
 from tests.support.wire import message
 
 SIGNED = {"token": "t", "authentication": {"scheme": "Bearer"}}
@@ -188,3 +192,37 @@ async def test_a_weak_encryption_key_stops_the_server(start, tmp_path):
     (weak := tmp_path / "weak.key").write_text("password")
     with pytest.raises(SetupError, match="32 random characters"):
         await start(push_encryption_keys=[weak])
+
+
+async def test_secrets_leave_the_store_once_they_can_never_be_used_again(agent, start, hook, store):
+    @agent.skill
+    async def unlock(run: Run) -> None:
+        """Ask for a credential."""
+        if len(run.history) == 1:
+            raise AuthRequired("Your password?")
+
+    secrets = path, token, credentials, answer = "a-path", "a-token", "c3ViamVjdA", "a password"
+    basic = {"scheme": "Basic", "credentials": credentials}
+    config = inline(f"{hook.url}/{path}", token=token, authentication=basic)
+    wire = await start(resume_window=0.05)
+    task = await wire.send(skill="unlock", configuration=config)
+    await settled(wire.server, task)
+    await wire.server.sweeper.expire_webhooks()
+    assert stored(store, secrets) == [path, token, credentials]
+    await wire.send(answer, task=task)
+    await hook.until_state(task)
+    await eventually(lambda: not stored(store, secrets))
+    assert not await configs(wire, task)
+
+
+@sqlite_only
+async def test_only_its_owner_can_read_the_store_or_a_backup(start, command, store, tmp_path):
+    umask = os.umask(0)
+    try:
+        await (await start()).send()
+        await command("backup", f"{store}.copy")
+    finally:
+        os.umask(umask)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.glob("a2ad.db*")}
+    del modes["a2ad.db.lock"]  # It is empty.
+    assert modes == {f"a2ad.db{end}": 0o600 for end in ("", "-wal", "-shm", ".copy")}

@@ -1,7 +1,8 @@
 """The contract, on every store: housekeeping and operators' queries."""
 
+from a2ad.core.ids import now_ms
 from a2ad.core.lifecycle import AUTH_REQUIRED, COMPLETED, FAILED, INPUT_REQUIRED, WORKING
-from a2ad.service.store.contract import Failure, FailureGroup, StoredTask, WriteResult
+from a2ad.service.store.contract import Failure, FailureGroup, SessionId, StoredTask, WriteResult
 from tests.store.kit import EVERYTHING, FUTURE, add, receipt, update, webhook, written
 
 
@@ -114,3 +115,29 @@ async def test_failures_are_grouped_and_dismissed(store):
     assert await store.upkeep.failure(lone.id) is None
     assert await store.upkeep.failure(latest.id) == Failure("Timeout", "latest")
     assert await store.upkeep.tally() == {("writer", FAILED): 3}
+
+
+async def test_only_webhooks_that_can_never_be_called_again_expire(store):
+    rows = [await finished(store), await add(store), await finished(store)]
+    for row in rows:
+        for name, delivered in [("behind", row.seq - 1), ("done", row.seq), ("too", row.seq)]:
+            await store.outbox.put(webhook(row, name, delivered=delivered))
+
+    async def left_after_a_pass(ended_before, limit):
+        after = ""
+        while after := await store.upkeep.expire_webhooks(ended_before, after, limit):
+            pass
+        return [len(await store.outbox.of_task(row.id)) for row in rows]
+
+    assert await left_after_a_pass(0, 9) == [3, 3, 3]
+    assert await left_after_a_pass(FUTURE, 1) == [1, 3, 1]
+    assert [each.id for each in await store.outbox.of_task(rows[0].id)] == ["behind"]
+
+
+async def test_a_session_is_kept_until_it_is_deleted_or_has_expired(store):
+    sessions = [SessionId(1, "a"), SessionId(now_ms() + 60_000, "a"), SessionId(FUTURE, "b")]
+    for number, session in enumerate(sessions):
+        await store.upkeep.add_session(session, b"%d" % number)
+    assert [await store.upkeep.session(each) for each in sessions] == [None, b"1", b"2"]
+    await store.upkeep.delete_session(sessions[1])
+    assert [await store.upkeep.session(each) for each in sessions] == [None, None, b"2"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from a2ad.core.ids import now_ms
 from a2ad.core.lifecycle import PARKED, SUBMITTED, TERMINAL
 
 from ..contract import (
@@ -11,9 +12,11 @@ from ..contract import (
     NodeRow,
     OperationPage,
     OperationRow,
+    SessionId,
     TaskRow,
     WaitingTasks,
     Whereabouts,
+    expired_sessions,
 )
 from .rows import TASK_COLUMNS, to_bytes, to_text
 from .session import Session
@@ -54,6 +57,26 @@ _FINISHED = _AT_REST.format(
     ) AND NOT (t.code <> '' AND a2ad.owes(t.id))""",
     lock="FOR UPDATE SKIP LOCKED",
 )
+_EXPIRE_WEBHOOKS = """
+    WITH batch AS MATERIALIZED (
+        SELECT max(task_id) AS last FROM (
+            SELECT task_id FROM a2ad.webhooks WHERE task_id > $2 ORDER BY task_id LIMIT $3
+        ) w
+    ), spent AS MATERIALIZED (
+        SELECT task_id, id FROM a2ad.webhooks w
+        WHERE task_id > $2 AND task_id <= (SELECT last FROM batch) AND (
+            SELECT a2ad.has_ended(state) AND status_at < $1 AND seq <= w.delivered
+            FROM a2ad.tasks WHERE id = w.task_id
+        ) FOR UPDATE SKIP LOCKED
+    ), deleted AS (
+        DELETE FROM a2ad.webhooks w USING spent s WHERE w.task_id = s.task_id AND w.id = s.id
+    )
+    SELECT coalesce(last, '') FROM batch
+"""
+_ADD_SESSION = """
+    WITH expired AS (DELETE FROM a2ad.records WHERE task_id BETWEEN $3 AND $4)
+    INSERT INTO a2ad.records VALUES ($1, sha256(''), '', $2)
+"""
 _PURGE = """
     WITH doomed AS MATERIALIZED (
         SELECT ARRAY(SELECT id FROM a2ad.tasks WHERE id = ANY (ARRAY(
@@ -163,6 +186,10 @@ class PostgresUpkeep:
             limit,
         )
 
+    async def expire_webhooks(self, ended_before: int, after: str, limit: int) -> str:
+        last: str = await self._session.writes.value(_EXPIRE_WEBHOOKS, ended_before, after, limit)
+        return last
+
     async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
         rows = await self._session.reads.fetch(
             _AT_REST.format(also="", lock=""), list(agents), list(PARKED), before, limit
@@ -230,6 +257,21 @@ class PostgresUpkeep:
         add = "INSERT INTO a2ad.paused VALUES ($1) ON CONFLICT DO NOTHING RETURNING 1"
         remove = "DELETE FROM a2ad.paused WHERE agent = $1 RETURNING 1"
         return bool(await self._session.writes.fetch(add if paused else remove, agent))
+
+    async def add_session(self, session: SessionId, value: bytes) -> None:
+        expired = expired_sessions(now_ms())
+        await self._session.writes.fetch(_ADD_SESSION, session.as_task_id, value, *expired)
+
+    async def session(self, session: SessionId) -> bytes | None:
+        value: bytes | None = await self._session.reads.value(
+            "SELECT value FROM a2ad.records WHERE task_id = $1", session.as_task_id
+        )
+        return value
+
+    async def delete_session(self, session: SessionId) -> None:
+        await self._session.writes.fetch(
+            "DELETE FROM a2ad.records WHERE task_id = $1", session.as_task_id
+        )
 
     async def failure_groups(self, among_latest: int = 2**62) -> list[FailureGroup]:
         rows = await self._session.reads.fetch(_FAILURE_GROUPS, among_latest)

@@ -21,6 +21,7 @@ from ..contract import (
     Queue,
     Receipt,
     Segment,
+    SessionId,
     Signal,
     StoredTask,
     TaskFilter,
@@ -188,6 +189,7 @@ class SealedUpkeep:
         self.drop_folded_logs = upkeep.drop_folded_logs
         self.expire_results = upkeep.expire_results
         self.delete_finished = upkeep.delete_finished
+        self.expire_webhooks = upkeep.expire_webhooks
         self.parked_since = upkeep.parked_since
         self.purge = upkeep.purge
         self.owed = upkeep.owed
@@ -196,6 +198,7 @@ class SealedUpkeep:
         self.waiting = upkeep.waiting
         self.nodes = upkeep.nodes
         self.set_paused = upkeep.set_paused
+        self.delete_session = upkeep.delete_session
         self.dismiss_failure = upkeep.dismiss_failure
 
     async def failed_operations(self, limit: int) -> list[tuple[str, OperationRow]]:
@@ -228,6 +231,13 @@ class SealedUpkeep:
             for row, size in page.operations
         ]
         return page._replace(operations=operations)
+
+    async def add_session(self, session: SessionId, value: bytes) -> None:
+        await self._upkeep.add_session(session, self._cipher.seal(value))
+
+    async def session(self, session: SessionId) -> bytes | None:
+        value = await self._upkeep.session(session)
+        return value and self._cipher.open(value)
 
     async def failure_groups(self, among_latest: int = 2**62) -> list[FailureGroup]:
         return [

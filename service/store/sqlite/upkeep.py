@@ -17,10 +17,12 @@ from ..contract import (
     NodeRow,
     OperationPage,
     OperationRow,
+    SessionId,
     TaskFilter,
     TaskRow,
     WaitingTasks,
     Whereabouts,
+    expired_sessions,
 )
 from .database import Database, json_list
 from .reads import ROW, page_rows
@@ -55,6 +57,12 @@ _WAITING = f"""
 """
 _START = ("", "", 0, 0)
 _LOG_IS_SPENT = f"folded_at < ?2 AND NOT EXISTS ({_BEHIND} folded)"
+_WEBHOOK_IS_SPENT = """
+    EXISTS (
+        SELECT 1 FROM tasks WHERE tasks.id = task_id
+            AND state IN (3, 4, 5, 7) AND status_at < ?2 AND seq <= delivered
+    )
+"""
 _EXPIRE_LATER = """
     INSERT OR IGNORE INTO expiring
     SELECT id, status_at FROM tasks WHERE id = ? AND code != '' AND state IN (3, 4, 5, 7)
@@ -179,6 +187,23 @@ class SqliteUpkeep:
             changed += await self._db.write(partial(change, task_ids=ids), aside=True)
         return changed
 
+    async def expire_webhooks(self, ended_before: int, after: str, limit: int) -> str:
+        search = f"""
+            SELECT task_id, {_WEBHOOK_IS_SPENT} FROM webhooks
+            WHERE task_id > ?1 ORDER BY task_id LIMIT ?3
+        """
+        if not (found := await self._fetch(search, after, ended_before, limit)):
+            # On a quiet server, nothing else would overwrite the log's copies of erased secrets.
+            await self._db.read_aside(partial(_empty_wal, wait_ms=0))
+            return ""
+        last: str = found[-1][0]
+        # The limit may have left out some webhooks of the last task.
+        if len(found) == limit or any(is_spent for _, is_spent in found):
+            these = "task_id > ?1 AND task_id <= ?3"
+            query = f"DELETE FROM webhooks WHERE {these} AND {_WEBHOOK_IS_SPENT}"
+            await self._change(query, after, ended_before, last)
+        return last
+
     async def parked_since(self, agents: Collection[str], before: int, limit: int) -> list[str]:
         query = f"SELECT id {_OLDER_THAN} LIMIT ?4"
         return await self._ids(query, json_list(agents), json_list(PARKED), before, limit)
@@ -283,6 +308,18 @@ class SqliteUpkeep:
         )
         return await self._change(add if paused else remove, agent) > 0
 
+    async def add_session(self, session: SessionId, value: bytes) -> None:
+        expired = expired_sessions(now_ms())
+        await self._change("DELETE FROM records WHERE task_id BETWEEN ? AND ?", *expired)
+        await self._change("INSERT INTO records VALUES (?, '', ?)", session.as_task_id, value)
+
+    async def session(self, session: SessionId) -> bytes | None:
+        found = self._db.first("SELECT value FROM records WHERE task_id = ?", (session.as_task_id,))
+        return found[0] if found else None
+
+    async def delete_session(self, session: SessionId) -> None:
+        await self._change("DELETE FROM records WHERE task_id = ?", session.as_task_id)
+
     async def failure_groups(self, among_latest: int = 2**62) -> list[FailureGroup]:
         # Beside max(), SQLite takes the bare columns from the row that has the maximum.
         query = """
@@ -313,8 +350,12 @@ class SqliteUpkeep:
         await self._db.write(dismiss)
 
 
-def _empty_wal(db: Connection) -> None:
+def _empty_wal(db: Connection, wait_ms: int = 500) -> None:
     """It holds old copies of pages. Writers wait while this waits for readers, so not for long."""
     db.executescript(
-        "PRAGMA busy_timeout = 500; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = 5000;"
+        f"""
+        PRAGMA busy_timeout = {wait_ms};
+        PRAGMA wal_checkpoint(TRUNCATE);
+        PRAGMA busy_timeout = 5000;
+        """
     )

@@ -19,6 +19,7 @@ from a2ad.core.errors import (
 )
 
 from ....auth.operators import ADMIN, Operators
+from ....auth.sessions import Sessions
 from ....settings import Settings
 from ....tasks.service import TaskService
 from ....telemetry import faults
@@ -45,6 +46,7 @@ class Console:
         self._dispatcher = dispatcher
         self._guard = dispatcher.guard
         self._operators = operators
+        self._sessions = Sessions(tasks.store.upkeep)
         self._stall_timeout = settings.http_stall_timeout
         views, actions = Views(dispatcher, tasks.store), Actions(dispatcher, tasks)
         playground = Playground(dispatcher, settings)
@@ -98,9 +100,10 @@ class Console:
                 return await self._log_in(visit, await self._read_login(visit))
             case "POST", "/logout":
                 self._guard.sites.check_own_page(request.headers)
-                return self._with_cookies(visit, "", visit.redirect(""))
+                return await self._change_session(visit, "", visit.redirect(""))
 
-        await self._admit(visit, "Console", self._operators.credential_in(request.headers))
+        cookie = self._operators.cookie_in(request.headers)
+        await self._admit(visit, "Console", await self._sessions.credential_of(cookie))
         for its_verb, pattern, handler in self._routes:
             if its_verb == verb and (found := re.fullmatch(pattern, path)):
                 return await handler(visit, *map(unquote, found.groups()))
@@ -133,12 +136,16 @@ class Console:
         self._guard.audit.note("Login", visit.call, "OK")
         # Always below the console's own folder, or at least on its site.
         wanted = quote(visit.request.query.get("next", ""), safe="/?&=%+", errors="replace")
-        return self._with_cookies(visit, credential, visit.redirect(wanted))
+        return await self._change_session(visit, credential, visit.redirect(wanted))
 
-    def _with_cookies(self, visit: Visit, credential: str, response: web.Response) -> web.Response:
-        request = visit.request
-        for cookie in self._operators.cookies_for(credential, request.headers, request.secure):
-            response.headers.add("Set-Cookie", cookie)
+    async def _change_session(
+        self, visit: Visit, credential: str, response: web.Response
+    ) -> web.Response:
+        """Ends the browser's session. Begins another, if there is a credential."""
+        headers, tls = visit.request.headers, visit.request.secure
+        await self._sessions.end(self._operators.cookie_in(headers))
+        cookie = await self._sessions.begin(credential) if credential else ""
+        response.headers["Set-Cookie"] = self._operators.set_cookie(cookie, headers, tls)
         return response
 
     def _refuse(self, visit: Visit, error: A2AError) -> web.Response:
