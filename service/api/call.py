@@ -36,6 +36,9 @@ class Peer(Protocol):
     def certificate(self) -> bytes | None:
         """The client certificate that TLS verified, as DER."""
 
+    def chain(self) -> str:
+        """The certificates that were sent with that one, as PEM. They are the peer's own word."""
+
     def query(self, name: str) -> str | None:
         """A parameter of the request's URL."""
 

@@ -13,11 +13,13 @@ from a2ad.core.addresses import literal
 from a2ad.core.errors import Unauthenticated
 from a2ad.generated import a2a_pb2 as pb
 
-from ..api.call import Call, Caller
+from ..api.call import Call, Caller, Peer
 from .sources import Source, caller_from
 from .tls import ServerTls, TlsFiles
 
 FORWARDED = "x-forwarded-client-cert"
+# Following a chain may check a signature for each pair in it.
+_LONGEST_CHAIN = 16
 
 # Envoy's format: elements apart by commas, their pairs by semicolons, a value perhaps in quotes.
 _PAIR = re.compile(
@@ -42,11 +44,11 @@ class Certificates(Source):
             return forwarded_caller(",".join(lines)) if lines else None
         if not (self._tls and (certificate := call.peer.certificate())):
             return None
-        caller, expiry = _read(certificate, self._tls.files.value)
+        caller, expiry = _check(certificate, call.peer, self._tls)
         # TLS checked this once, but a connection or a resumed session can outlast a certificate.
         if time.time() > expiry:
             raise Unauthenticated("The client certificate has expired")
-        call.identify_again = partial(_holder_of, certificate, self._tls)
+        call.identify_again = partial(_holder_of, certificate, call.peer, self._tls)
         return caller
 
     def _among_proxies(self, peer: str) -> bool:
@@ -54,20 +56,29 @@ class Certificates(Source):
         return address is not None and any(address in network for network in self._proxies)
 
 
-def _holder_of(der: bytes, tls: ServerTls) -> Caller:
-    return _read(der, tls.files.value)[0]
+def _holder_of(der: bytes, peer: Peer, tls: ServerTls) -> Caller:
+    return _check(der, peer, tls)[0]
+
+
+def _check(der: bytes, peer: Peer, tls: ServerTls) -> tuple[Caller, float]:
+    trusted = tls.files.value
+    # Getting the chain takes time, and it matters only once an authority has been removed.
+    return _read(der, peer.chain() if trusted.former_authorities else "", trusted)
 
 
 @lru_cache(maxsize=1024)
-def _read(der: bytes, trusted: TlsFiles) -> tuple[Caller, float]:
+def _read(der: bytes, chain: str, trusted: TlsFiles) -> tuple[Caller, float]:
     try:
         certificate = x509.load_der_x509_certificate(der)
         values = (extension.value for extension in certificate.extensions)
         names = next((v for v in values if isinstance(v, x509.SubjectAlternativeName)), None)
         subject = certificate.subject.rfc4514_string()
+        sent = x509.load_pem_x509_certificates(chain.encode()) if chain else []
     except (ValueError, x509.InvalidVersion, x509.DuplicateExtension):
         raise Unauthenticated("The client certificate is malformed") from None
-    if trusted.has_withdrawn(certificate):
+    if len(sent) > _LONGEST_CHAIN:
+        raise Unauthenticated(f"The client sent more than {_LONGEST_CHAIN} certificates")
+    if trusted.has_withdrawn(certificate, sent):
         raise Unauthenticated("The client certificate's authority is no longer trusted")
     uris = names.get_values_for_type(x509.UniformResourceIdentifier) if names else []
     hosts = names.get_values_for_type(x509.DNSName) if names else []

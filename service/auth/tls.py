@@ -26,11 +26,21 @@ class TlsFiles:
     authorities: frozenset[x509.Certificate]
     former_authorities: frozenset[x509.Certificate]
 
-    def has_withdrawn(self, certificate: x509.Certificate) -> bool:
-        """Whether its issuer has been removed. Its connection, or its session, may live on."""
-        return _is_from(certificate, self.former_authorities) and not _is_from(
-            certificate, self.authorities
-        )
+    def has_withdrawn(
+        self, certificate: x509.Certificate, sent: Collection[x509.Certificate]
+    ) -> bool:
+        """Whether its root has been removed. Its connection, or its session, may live on.
+
+        An intermediate that was listed, or `sent` with it, stays good while its own root is listed.
+        """
+        others, chain = {*filter(_may_issue, sent), *self.former_authorities}, [certificate]
+        for link in chain:
+            if _issuers_of(link, self.authorities):
+                return False
+            issuers = _issuers_of(link, others)
+            others -= issuers
+            chain += issuers
+        return not self.former_authorities.isdisjoint(chain)
 
 
 class ServerTls:
@@ -75,13 +85,15 @@ class ServerTls:
                 raise SetupError(f"--tls-client-ca {client_ca} holds no PEM certificate") from None
             # The card and the probes need no certificate. grpcio can only demand one or not ask.
             context.verify_mode = ssl.CERT_OPTIONAL
+            # A session that is resumed from a ticket has lost the client's chain.
+            context.options |= ssl.OP_NO_TICKET
+            context.num_tickets = 0
         earlier = old.authorities | old.former_authorities if old else frozenset()
         return TlsFiles(
             context,
             grpc.ssl_server_certificate_configuration([(key_pem, chain_pem)], authorities_pem),
             authorities,
-            # An intermediate stays good for as long as its root is listed.
-            frozenset(each for each in earlier - authorities if not _is_from(each, authorities)),
+            earlier - authorities,
         )
 
 
@@ -100,9 +112,18 @@ def _context_with(chain: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
-def _is_from(certificate: x509.Certificate, authorities: Collection[x509.Certificate]) -> bool:
-    for authority in authorities:
+def _issuers_of(
+    certificate: x509.Certificate, among: Collection[x509.Certificate]
+) -> set[x509.Certificate]:
+    issuers = set()
+    for authority in among:
         with suppress(InvalidSignature, *MALFORMED):
             certificate.verify_directly_issued_by(authority)
-            return True
+            issuers.add(authority)
+    return issuers
+
+
+def _may_issue(certificate: x509.Certificate) -> bool:
+    with suppress(x509.ExtensionNotFound, x509.DuplicateExtension, *MALFORMED):
+        return certificate.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
     return False

@@ -116,6 +116,9 @@ class _Peer:
             return ssl.PEM_cert_to_DER_cert(pem.decode())
         return None
 
+    def chain(self) -> str:
+        return b"".join(self._context.auth_context().get("x509_pem_cert_chain", ())).decode()
+
     def query(self, name: str) -> None:
         return None
 

@@ -4,15 +4,20 @@ import asyncio
 import json
 import shutil
 import signal
+import socket
+import ssl
 import uuid
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime
+from urllib.parse import urlsplit
 
 import aiohttp
+import grpc
 import jwt
 import pytest
 import trustme
+from grpc.experimental.session_cache import ssl_session_cache_lru
 
 from a2ad import Run
 from a2ad.core.errors import A2AError, PermissionDenied, Unauthenticated, Unavailable
@@ -134,14 +139,17 @@ async def test_bad_certificates_are_logged_and_the_old_one_stays(serve, agent, t
     await eventually(lambda: is_trusted(server, GRPC, new))
 
 
+@pytest.mark.parametrize("intermediates", [0, 2])
 async def test_a_withdrawn_authoritys_callers_are_out(
-    serve, dial, binding, agent, authority, tmp_path
+    serve, dial, binding, agent, authority, tmp_path, intermediates
 ):
     old, new = Authority(tmp_path), Authority(tmp_path)
     volume = Volume(tmp_path, tls_client_ca=old.path)
     server = await serve(agent, **authority.settings, **volume.paths)
 
     def caller(issuer):
+        for _ in range(intermediates):
+            issuer = Authority(tmp_path, issuer)
         return dial(server, binding, **authority.dialing(binding, issuer.issue("spiffe://test/a")))
 
     early = await caller(old)
@@ -157,6 +165,62 @@ async def test_a_withdrawn_authoritys_callers_are_out(
     assert type(await refusal_of(early)) is Unauthenticated
     assert type(await refusal_of(await caller(old))) is Unavailable
     assert await is_let_in(late)
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+async def test_a_tls_session_does_not_outlast_its_root(serve, agent, authority, tmp_path, version):
+    root = Authority(tmp_path)
+    volume = Volume(tmp_path, tls_client_ca=root.path)
+    server = await serve(agent, **authority.settings, **volume.paths)
+    context = authority.client_context(Authority(tmp_path, root).issue("spiffe://test/a"))
+    context.maximum_version = version
+
+    def list_tasks(session=None):
+        link = socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=30)
+        with (
+            suppress(OSError),
+            context.wrap_socket(link, server_hostname="localhost", session=session) as tls,
+        ):
+            tls.sendall(b"GET /tasks HTTP/1.1\r\nHost: localhost\r\nA2A-Version: 1.0\r\n\r\n")
+            is_in, session = b" 200 " in tls.recv(4096), tls.session
+            tls.unwrap()  # Or else the server forgets the session.
+            return is_in, session
+        return False, None
+
+    _, session = await asyncio.to_thread(list_tasks)
+    is_in, session = await asyncio.to_thread(list_tasks, session)
+    assert is_in
+    volume.update(tls_client_ca=authority.path)
+    server.reload()
+    is_in, _ = await asyncio.to_thread(list_tasks, session)
+    assert not is_in
+
+
+async def test_a_grpc_session_does_not_outlast_its_root(serve, agent, authority, tmp_path):
+    root = Authority(tmp_path)
+    volume = Volume(tmp_path, tls_client_ca=root.path)
+    server = await serve(agent, **authority.settings, **volume.paths)
+    dialing = authority.dialing(GRPC, Authority(tmp_path, root).issue("spiffe://test/a"))
+    options = [("grpc.ssl_session_cache", ssl_session_cache_lru(4))]
+
+    async def is_in(channel):
+        with suppress(grpc.RpcError):
+            await channel.unary_unary("/lf.a2a.v1.A2AService/ListTasks")(b"", timeout=30)
+            return True
+        return False
+
+    def connect():
+        return grpc.aio.secure_channel(server.grpc_address, dialing["credentials"], options)
+
+    async with connect() as first:
+        assert await is_in(first)
+    async with connect() as resumed:
+        assert await is_in(resumed)
+        volume.update(tls_client_ca=authority.path)
+        server.reload()
+        assert not await is_in(resumed)
+    async with connect() as later:
+        assert not await is_in(later)
 
 
 KEYS = 'alice = "the secret of alice"\nbob = "the secret of bob"\n'

@@ -20,9 +20,11 @@ from a2ad.core.methods import GRPC
 
 
 class Authority:
-    def __init__(self, folder):
+    def __init__(self, folder, parent=None):
+        """With a parent it is an intermediate, which its clients send with their certificates."""
         self._folder = folder
-        self._ca = trustme.CA()
+        self._ca = parent._ca.create_child_ca() if parent else trustme.CA()
+        self._chain = self._ca.cert_pem.bytes() + parent._chain if parent else b""
         self.path = self._save(self._ca.cert_pem)
         self._server = self._ca.issue_cert("127.0.0.1", "localhost")
         self.settings = {
@@ -55,7 +57,7 @@ class Authority:
         signer = load_pem_private_key(self._ca.private_key_pem.bytes(), None)
         certificate = builder.sign(signer, SHA256()).public_bytes(Encoding.PEM)
         private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-        return self._save(trustme.Blob(private + certificate))
+        return self._save(trustme.Blob(private + certificate + self._chain))
 
     def server_context(self):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

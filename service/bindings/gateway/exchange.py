@@ -187,5 +187,11 @@ class _Peer:
         tls = self._request.get_extra_info("ssl_object")
         return tls.getpeercert(binary_form=True) if tls else None
 
+    def chain(self) -> str:
+        tls = self._request.get_extra_info("ssl_object")
+        # The method is public only from Python 3.13.
+        sent = tls._sslobj.get_unverified_chain() if tls else None
+        return "".join(certificate.public_bytes() for certificate in sent or ())
+
     def query(self, name: str) -> str | None:
         return self._request.query.get(name)
