@@ -202,25 +202,26 @@ async def test_a_grpc_session_does_not_outlast_its_root(serve, agent, authority,
     server = await serve(agent, **authority.settings, **volume.paths)
     dialing = authority.dialing(GRPC, Authority(tmp_path, root).issue("spiffe://test/a"))
     options = [("grpc.ssl_session_cache", ssl_session_cache_lru(4))]
+    options.append(("grpc.ssl_target_name_override", "localhost"))  # Sessions are kept by name.
 
-    async def is_in(channel):
+    def is_in(channel):
         with suppress(grpc.RpcError):
-            await channel.unary_unary("/lf.a2a.v1.A2AService/ListTasks")(b"", timeout=30)
+            channel.unary_unary("/lf.a2a.v1.A2AService/ListTasks")(b"", timeout=30)
             return True
         return False
 
     def connect():
-        return grpc.aio.secure_channel(server.grpc_address, dialing["credentials"], options)
+        return grpc.secure_channel(server.grpc_address, dialing["credentials"], options)
 
-    async with connect() as first:
-        assert await is_in(first)
-    async with connect() as resumed:
-        assert await is_in(resumed)
+    with connect() as first:
+        assert await asyncio.to_thread(is_in, first)
+    with connect() as resumed:
+        assert await asyncio.to_thread(is_in, resumed)
         volume.update(tls_client_ca=authority.path)
         server.reload()
-        assert not await is_in(resumed)
-    async with connect() as later:
-        assert not await is_in(later)
+        assert not await asyncio.to_thread(is_in, resumed)
+    with connect() as later:
+        assert not await asyncio.to_thread(is_in, later)
 
 
 KEYS = 'alice = "the secret of alice"\nbob = "the secret of bob"\n'
