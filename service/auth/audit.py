@@ -1,15 +1,16 @@
 """The audit log: one JSON line for each refusal and each call that changes state.
 
-The event loop only notes the facts. A thread writes them in batches, so a line costs little and a
-slow reader holds up no call.
+A line is handed to the operating system before its call is answered, so a kill loses none. Only
+while the log takes no more, as when a pipe's reader is slow, do lines wait in memory.
 """
 
 import asyncio
 import logging
 import os
-import threading
-import time
+import select
+import stat
 from collections import deque
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -31,8 +32,11 @@ log = logging.getLogger("a2ad.auth")
 
 _BESIDE_TERMINAL = Path("a2ad-audit.log")
 _STDERR = 2
-_BATCH_SECONDS = 0.02
-_BATCH_LINES = 2000
+_RETRY_SECONDS = 0.005
+_CLOSING_SECONDS = 5
+_WRITES_AT_ONCE = 1000
+# A pipe that is ready takes this much without blocking.
+_PIPE_BYTES = 4096
 _MOST_WAITING = 200_000
 # The text of any other error may quote the request.
 _EXPLAINED = (Unauthenticated, PermissionDenied, ResourceExhausted)
@@ -44,30 +48,31 @@ class AuditLog:
             target = _BESIDE_TERMINAL
         self._off = str(target) == "off"
         self._path = None if target is None or str(target) == "-" else target.expanduser().resolve()
-        self._waiting: deque[dict[str, object]] = deque()
+        self._waiting: deque[bytes] = deque()
         self._unrecorded = 0
-        self._has_lines = threading.Event()
-        self._closing = threading.Event()
-        self._writer = threading.Thread(target=self._run, name="a2ad-audit", daemon=True)
+        self._is_failing = False
+        self._output: _Output | None = None
+        self._retry: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         if self._off:
             return
         try:
-            self._write(bytearray())
+            self._output = _Output(self._path)
         except OSError as error:
             raise SetupError(
                 f"cannot write to {self._path} ({error.strerror}): choose another --audit-log"
             ) from None
         if self._path:
             log.info("Audit lines go to %s", self._path)
-        self._writer.start()
 
     async def close(self) -> None:
-        if self._writer.is_alive():
-            self._closing.set()
-            self._has_lines.set()
-            await asyncio.to_thread(self._writer.join, 5)
+        with suppress(TimeoutError):
+            if self._retry:
+                await asyncio.wait_for(self._retry, 0.1 if self._is_failing else _CLOSING_SECONDS)
+        if self._output:
+            self._output.close()
+            self._output = None
 
     def check_room(self) -> None:
         """Nothing is done that could not be recorded."""
@@ -75,7 +80,7 @@ class AuditLog:
             raise Unavailable("The server cannot write its audit log", retry_after=5)
 
     def note(self, method: str, call: Call, outcome: str, error: A2AError | None = None) -> None:
-        if self._off:
+        if not self._output:
             return
         line: dict[str, object] = {
             "time": datetime.now(UTC),
@@ -101,38 +106,63 @@ class AuditLog:
                 line["cause"] = error.message
         if self._unrecorded:
             line["refusals_not_recorded"], self._unrecorded = self._unrecorded, 0
-        self._waiting.append(line)
-        if not self._has_lines.is_set():
-            self._has_lines.set()
+        self._waiting.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+        self._flush(self._output)
+        if self._waiting and not self._retry:
+            self._retry = asyncio.create_task(self._flush_later(self._output))
 
-    def _run(self) -> None:
-        waiting, unwritten, failing = self._waiting, bytearray(), False
-        while waiting or unwritten or not self._closing.is_set():
-            if not (waiting or unwritten):
-                self._has_lines.wait()
-            if len(waiting) < _BATCH_LINES:
-                self._closing.wait(_BATCH_SECONDS)
-            self._has_lines.clear()
-            for _ in range(0 if unwritten else min(len(waiting), _BATCH_LINES)):
-                unwritten += orjson.dumps(waiting.popleft(), option=orjson.OPT_APPEND_NEWLINE)
-            try:
-                self._write(unwritten)
-                failing = False
-            except OSError as error:
-                if not failing:
-                    log.error("Cannot write the audit log, and will try again: %s", error)
-                failing = True
-                if self._closing.is_set():
-                    return
-                time.sleep(0.2)
-
-    def _write(self, unwritten: bytearray) -> None:
-        """Takes from `unwritten` what it writes. The file is opened anew, to follow rotation."""
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        file = os.open(self._path, flags, 0o600) if self._path else _STDERR
+    def _flush(self, output: "_Output") -> None:
+        waiting = self._waiting
         try:
-            while unwritten:
-                del unwritten[: os.write(file, unwritten)]
-        finally:
-            if self._path:
-                os.close(file)
+            for _ in range(min(len(waiting), _WRITES_AT_ONCE)):
+                if not (written := output.write(waiting[0])):
+                    break
+                if rest := waiting.popleft()[written:]:
+                    waiting.appendleft(rest)
+            self._is_failing = False
+        except OSError as error:
+            if not self._is_failing:
+                log.error("Cannot write the audit log, and will try again: %s", error)
+            self._is_failing = True
+
+    async def _flush_later(self, output: "_Output") -> None:
+        while self._waiting:
+            await asyncio.sleep(_RETRY_SECONDS)
+            self._flush(output)
+        self._retry = None
+
+
+class _Output:
+    """A file, or else standard error. Raises OSError."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path and os.fspath(path)
+        self._open()
+
+    def _open(self) -> None:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
+        self._file = os.open(self._path, flags, 0o600) if self._path else _STDERR
+        self._opened = os.fstat(self._file)
+        self._poll = select.poll()
+        self._poll.register(self._file, select.POLLOUT)
+
+    def write(self, line: bytes) -> int:
+        """Returns how many bytes it has taken. It never waits for a reader."""
+        if self._path and self._was_rotated(self._path):
+            old = self._file
+            self._open()
+            os.close(old)
+        if stat.S_ISREG(self._opened.st_mode):
+            return os.write(self._file, line)
+        # Standard error is shared with other code, so it cannot be made non-blocking.
+        return os.write(self._file, line[:_PIPE_BYTES]) if self._poll.poll(0) else 0
+
+    def _was_rotated(self, path: str) -> bool:
+        try:
+            return not os.path.samestat(os.stat(path), self._opened)  # noqa: PTH116
+        except FileNotFoundError:
+            return True
+
+    def close(self) -> None:
+        if self._path:
+            os.close(self._file)

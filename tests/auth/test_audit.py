@@ -1,4 +1,5 @@
 import asyncio
+import fcntl
 import json
 import os
 import signal
@@ -63,6 +64,24 @@ async def test_no_line_is_lost_in_a_burst_or_a_rotation(serve, dial, agent, tmp_
     await server.stop()
     recorded = [line["task_id"] for line in lines(rotated) + lines(path)]
     assert sorted(recorded) == sorted(task.id for task in tasks)
+
+
+async def test_a_line_is_written_before_its_reply(serve, dial, binding, agent, tmp_path):
+    wire = await dial(await serve(agent, audit_log=(path := tmp_path / "audit.log")), binding)
+    for _ in range(5):
+        task = await wire.send()
+        assert lines(path)[-1]["task_id"] == task.id
+
+
+async def test_a_slow_reader_holds_up_no_call_and_misses_no_line(serve, dial, agent, tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4096)
+        wire = await dial(await serve(agent, audit_log=path))
+        tasks = await asyncio.gather(*(wire.send() for _ in range(50)))
+        read = bytearray()
+        await eventually(lambda: read.extend(pipe.read() or b"") or read.count(b"\n") == 50)
+    assert {json.loads(line)["task_id"] for line in read.splitlines()} == {t.id for t in tasks}
 
 
 async def test_work_stops_while_it_cannot_be_recorded(serve, dial, agent, tmp_path, monkeypatch):
