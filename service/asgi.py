@@ -23,6 +23,7 @@ from .bindings.gateway.asgi import AsgiCall, Receive, Scope, Send
 from .runtime.scheduler import shutting_down
 from .server import Server
 from .settings import Settings
+from .telemetry import host_logs
 
 log = logging.getLogger("a2ad.gateway")
 
@@ -48,6 +49,7 @@ class ASGIApp(Server):
 
     def __init__(self, *agents: Agent, settings: Settings | None = None, **values: Any) -> None:
         super().__init__(*agents, settings=settings, **values)
+        host_logs.filter_access_logs(self.settings.api_key_query)
         self._was_started = False
         self._gateway: Gateway | None = None
         self._calls: set[asyncio.Task[None]] = set()

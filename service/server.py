@@ -40,7 +40,7 @@ from .tasks import exits
 from .tasks.committer import Committer
 from .tasks.service import TaskService
 from .tasks.sweeper import Sweeper
-from .telemetry import tracing
+from .telemetry import host_logs, tracing
 from .telemetry.metrics import CONTENT_TYPE, Metrics
 from .telemetry.watchdog import Watchdog
 
@@ -121,6 +121,7 @@ class Server:
 
             metrics = Metrics(store, self.agents)
             tracing.use_global_provider()
+            host_logs.blank_skills_records()
             self._make_task_parts(store, guard, metrics)
             webhooks = Webhooks(self.tasks, guard, metrics, settings)
             self.dispatcher = Dispatcher(

@@ -39,7 +39,8 @@ class TextFormatter(_Formatter):
         return f"{line} [trace {trace_id}]" if trace_id else line
 
     def format(self, record: logging.LogRecord) -> str:
-        record.exc_text = None  # Another handler's text of the exception may quote a secret.
+        if record.exc_info:
+            record.exc_text = None  # Another handler's text of the exception may quote a secret.
         # Callers' text ends up in messages: it must not drive a terminal or pass for a new record.
         text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], redact(super().format(record)))
         return text.replace("\n", "\n  ")
@@ -62,6 +63,8 @@ class JsonFormatter(_Formatter):
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
+        elif record.exc_text:
+            line["exception"] = record.exc_text
         return json.dumps({key: value for key, value in line.items() if value != ""}, default=str)
 
 

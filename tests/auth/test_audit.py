@@ -75,7 +75,7 @@ async def test_a_line_is_written_before_its_reply(serve, dial, binding, agent, t
 
 async def test_a_slow_reader_holds_up_no_call_and_misses_no_line(serve, dial, agent, tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4096)
         wire = await dial(await serve(agent, audit_log=path))
         tasks = await asyncio.gather(*(wire.send() for _ in range(50)))

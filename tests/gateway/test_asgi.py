@@ -1,6 +1,9 @@
 """The gateway inside another app. The scenarios run through it too, under `interop`."""
 
 import asyncio
+import io
+import logging
+import secrets
 import socket
 from contextlib import aclosing
 
@@ -12,8 +15,9 @@ from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.routing import Mount
+from uvicorn.logging import AccessFormatter
 
-from a2ad import connect
+from a2ad import AuthRequired, connect
 from a2ad.core.errors import A2AError, SetupError, TaskNotFound
 from a2ad.core.lifecycle import COMPLETED, FAILED
 from a2ad.core.methods import GRPC, HTTP_JSON, JSONRPC
@@ -125,6 +129,39 @@ def with_callback(agent):
         return (await callback.wait()).data["word"]
 
     return urls
+
+
+async def test_the_access_log_shows_no_token_and_no_key(agent, store, http, tmp_path, monkeypatch):
+    (keys := tmp_path / "keys.toml").write_text('alice = "the-secret-of-alice"')
+    a2a = asgi_app(agent, store=store, api_keys=keys, api_key_query="key")
+    handler = logging.StreamHandler(written := io.StringIO())
+    handler.setFormatter(AccessFormatter("%(request_line)s", use_colors=False))
+    monkeypatch.setattr(access_log := logging.getLogger("uvicorn.access"), "handlers", [handler])
+    access_log.setLevel("INFO")
+    app = Starlette(routes=[Mount("/a2a", a2a)], lifespan=a2a.lifespan)
+    paths = {
+        "/callbacks/{}": secrets.token_urlsafe(32),
+        "/console/?token={}": a2a.console_token,
+        "/tasks?key={}&pageSize=1": "the-secret-of-alice",
+        "/tasks?monkey=1&key={}": "a+wrong%20one",
+    }
+    async with hosting(app, access_log=True) as url:
+        for path, secret in paths.items():
+            await http.get(f"{url}/a2a{path.format(secret)}")
+    expected = [f"GET /a2a{path.format('[secret]')} HTTP/1.1" for path in paths]
+    assert written.getvalue().splitlines() == expected
+
+
+async def test_a_secret_that_a_skill_logs_stays_out_of_the_hosts_log(agent, mount, dial, caplog):
+    @agent.skill
+    async def unlock(run):
+        if len(run.history) == 1:
+            raise AuthRequired("Your password?")
+        logging.getLogger("mine").warning("Got %s", run.text, exc_info=KeyError(run.text[:5]))
+
+    wire = await dial(await mount())
+    await wire.send("hunter2", task=await wire.send(skill="unlock"))
+    assert [each in caplog.text for each in ("Got [secret]", "KeyError", "hunte")] == [1, 1, 0]
 
 
 async def test_a_callback_is_under_the_public_url(agent, with_callback, store, dial, http):

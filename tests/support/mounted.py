@@ -31,7 +31,7 @@ def url_of(listener):
 @asynccontextmanager
 async def hosting(app, listener=None, **options):
     """Gives the app's URL."""
-    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", **options)
+    config = uvicorn.Config(app, log_config=None, ws="none", **{"access_log": False} | options)
     host = uvicorn.Server(config)
     host.capture_signals = nullcontext
     with listener or free_listener() as listener:
