@@ -19,7 +19,7 @@ from a2ad.service.settings import Settings
 from tests.console.shop import ALICE, OLGA, fail
 from tests.support.identity import IdentityProvider, IssuerKey, bearer
 from tests.support.processes import ROOT, run_command
-from tests.support.sealing import shown
+from tests.support.sealing import new_key, shown
 from tests.support.waiting import eventually
 
 ADMIN = "a2ad:admin"
@@ -131,6 +131,19 @@ async def test_a_session_outlasts_a_restart_but_not_its_logout_its_time_or_its_k
     keys.write_text(keys.read_text().replace(OLGA, "a new secret for olga"))
     server.reload()
     assert await status_with(live, server) == 401
+
+
+@pytest.mark.interop
+async def test_a_session_goes_on_in_a_store_that_is_then_sealed(
+    serve, keys, visit, store, postgres_store, tmp_path
+):
+    for location in (store, postgres_store):
+        server = await serve(named("a"), store=location, api_keys=keys)
+        await (visitor := await visit(server.console_url)).log_in(OLGA)
+        await server.stop()
+        sealed = {"encryption_keys": [new_key(tmp_path / "store.key")]}
+        server = await serve(named("a"), store=location, api_keys=keys, **sealed)
+        assert await status_with(cookie_of(visitor), server) == 200
 
 
 async def test_a_long_jwt_lasts_as_long_as_it_is_valid(serve, visit, stack, monkeypatch):
