@@ -1,7 +1,6 @@
 """What the commands that call an agent share: connection flags and exit codes."""
 
 import asyncio
-import inspect
 import os
 import shlex
 import sys
@@ -19,6 +18,7 @@ from a2ad.client import Client, ClientCredentials, State, TokenSource, connect
 from a2ad.client.connecting import Connection
 from a2ad.core.errors import A2AError, SetupError, Unauthenticated
 
+from .shared_flags import Command, with_flags
 from .terminal import safe_line
 
 Url: TypeAlias = Annotated[
@@ -186,19 +186,17 @@ def _split(pair: str, separator: str, flag: str) -> tuple[str, str]:
     return name, value
 
 
-def calls_an_agent(command: Callable[..., None]) -> Callable[..., None]:
+def calls_an_agent(command: Command) -> Command:
     """Replaces a command's ConnectOptions parameter with flags, and prints errors in one line."""
-    shared = inspect.signature(ConnectOptions).parameters
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
 
+    @with_flags
     @wraps(command)
-    def run(**values: Any) -> None:
+    def run(options: ConnectOptions, /, **values: Any) -> None:
         # gRPC would log each failed handshake beside the one line that says what went wrong.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
         try:
-            command(ConnectOptions(**{name: values.pop(name) for name in shared}), **values)
+            command(options, **values)
         except A2AError as error:
             hint = " (see --token and --api-key)" * isinstance(error, Unauthenticated)
             typer.echo(f"a2ad: {safe_line(error.message[:2000])}{hint}", err=True)
@@ -208,6 +206,4 @@ def calls_an_agent(command: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             raise typer.Exit(Exit.INTERRUPTED) from None
 
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

@@ -11,7 +11,7 @@ from a2ad.core.errors import SetupError
 from a2ad.service.store import is_postgres, store_at
 from a2ad.service.store.sealing.keys import Keys
 
-from .store_access import ConfigOption, KeysOption, counted, locate_store, run_on_store
+from .store_access import ConfigOption, KeysOption, StoreOptions, counted, run_on_store
 
 
 def copy_store(
@@ -26,7 +26,7 @@ def copy_store(
     store_at(target)  # Says what to install if the driver is missing.
     from a2ad.service.store.postgres.from_sqlite import copy_from_sqlite
 
-    _, files = locate_store(source, keys, config)
+    _, files = StoreOptions(source, keys, config).locate()
     sealing = Keys(files) if files else None
     with Progress(console=Console(stderr=True)) as bar:
         copying = bar.add_task("Copying", visible=False)

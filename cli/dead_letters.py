@@ -12,16 +12,8 @@ from a2ad.service.admin import resume as resuming
 from a2ad.service.admin.tasks import find
 from a2ad.service.store.contract import Store
 
-from .store_access import (
-    ConfigOption,
-    JsonOption,
-    KeysOption,
-    Report,
-    StoreOption,
-    as_time,
-    counted,
-    with_store,
-)
+from .shared_flags import with_flags
+from .store_access import JsonOption, Report, StoreOptions, as_time, counted
 
 _DETAIL_LINES = 3
 
@@ -30,7 +22,9 @@ def _flag(name: str, help: str) -> Any:
     return typer.Option(name, help=help)
 
 
+@with_flags
 def dead_letters(
+    store: StoreOptions,
     task_ids: Annotated[
         list[str] | None, typer.Argument(help="Tasks to show in full, or to act on.")
     ] = None,
@@ -43,9 +37,6 @@ def dead_letters(
         bool, _flag("--dismiss", "Take tasks off the list, and delete their given-up webhooks.")
     ] = False,
     as_json: JsonOption = False,
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
 ) -> None:
     """Show failed and held tasks, and webhooks that were given up, in groups; or retry them."""
     if rerun + redeliver + dismiss > 1:
@@ -62,19 +53,22 @@ def dead_letters(
         chosen = await _choose(opened, task_ids, alike, rerun, redeliver, dismiss)
         await _act_on_all(chosen, lambda task_id: act(opened, task_id, report), report)
 
-    with_store(store, keys, config, work)
+    store.run(work)
 
 
+@with_flags
 def resume(
+    store: StoreOptions,
     task_ids: Annotated[list[str], typer.Argument(help="Tasks that are held or have failed.")],
     alike: Annotated[bool, _flag("--alike", "Also every task in the same group.")] = False,
     skip_records: Annotated[
-        bool, _flag("--skip-records", "Run new calls, though recorded ones are left unmatched.")
+        bool,
+        _flag(
+            "--skip-records",
+            "Go on, though records are left unmatched, or steps ran after the error.",
+        ),
     ] = False,
     as_json: JsonOption = False,
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
 ) -> None:
     """Try held tasks, or failed undos, again; or go on with failed tasks from their records."""
 
@@ -82,7 +76,7 @@ def resume(
         chosen = []
         for task_id in task_ids:
             chosen.append((row := await find(opened, task_id)).id)
-            await resuming.prepare(opened, row.id)
+            await resuming.prepare(opened, row.id, skip_records=skip_records)
             if alike:
                 letter = await letters.read(opened, row.id)
                 is_owing = letter.owed and row.state in TERMINAL
@@ -100,7 +94,7 @@ def resume(
         await _act_on_all(chosen, act, report)
 
     report = Report(as_json)
-    with_store(store, keys, config, work)
+    store.run(work)
 
 
 async def _act_on_all(

@@ -17,16 +17,8 @@ from a2ad.service.admin import timeline
 from a2ad.service.admin.timeline import OperationView, Timeline
 from a2ad.service.store.contract import Store
 
-from .store_access import (
-    ConfigOption,
-    JsonOption,
-    KeysOption,
-    Report,
-    StoreOption,
-    as_time,
-    counted,
-    with_store,
-)
+from .shared_flags import with_flags
+from .store_access import JsonOption, Report, StoreOptions, as_time, counted
 from .terminal import safe, safe_line
 
 _LONGEST_LINE = 200
@@ -35,7 +27,9 @@ _LARGEST_TO_READ = 8 * 2**20
 AgentArgument = Annotated[str, typer.Argument(help="Its tenant, as `a2ad tasks` shows it.")]
 
 
+@with_flags
 def tasks(
+    store: StoreOptions,
     state: Annotated[
         list[str] | None, typer.Option(help="Such as working. May be repeated.")
     ] = None,
@@ -44,16 +38,10 @@ def tasks(
     held: Annotated[bool, typer.Option("--held", help="Only held tasks.")] = False,
     limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many at most.")] = 50,
     as_json: JsonOption = False,
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
 ) -> None:
     """List the tasks of all callers, those that changed last first."""
     states = [admin.state_called(name) for each in state or () for name in each.split(",")]
-    found = with_store(
-        store,
-        keys,
-        config,
+    found = store.run(
         lambda opened: admin.list_tasks(
             opened, states=states or STATES, agent=agent, caller=caller, held=held, limit=limit + 1
         ),
@@ -73,14 +61,10 @@ def tasks(
         typer.echo(f"There are more than {limit:,}: raise --limit, or add a filter.", err=True)
 
 
-def replicas(
-    as_json: JsonOption = False,
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
-) -> None:
+@with_flags
+def replicas(store: StoreOptions, as_json: JsonOption = False) -> None:
     """List the servers that are running on a store."""
-    found = with_store(store, keys, config, admin.replicas)
+    found = store.run(admin.replicas)
     rows = [
         (
             str(each.id),
@@ -97,12 +81,11 @@ def replicas(
     _print_table(headings, rows, records, as_json, "No server is running on this store.")
 
 
+@with_flags
 def abort(
+    store: StoreOptions,
     task_ids: Annotated[list[str], typer.Argument(help="Tasks that have not ended.")],
     as_json: JsonOption = False,
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
 ) -> None:
     """Cancel any caller's tasks, with their undos and children."""
 
@@ -118,41 +101,30 @@ def abort(
                 else:
                     report.item({"task_id": task_id, "aborted": True}, f"Aborted {task_id}")
 
-    with_store(store, keys, config, work)
+    store.run(work)
 
 
-def pause(
-    agent: AgentArgument,
-    as_json: JsonOption = False,
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
-) -> None:
+@with_flags
+def pause(store: StoreOptions, agent: AgentArgument, as_json: JsonOption = False) -> None:
     """Have an agent accept work and start none. Tasks that are running go on."""
-    with_store(store, keys, config, lambda opened: admin.pause(opened, agent))
+    store.run(lambda opened: admin.pause(opened, agent))
     Report(as_json).item({"agent": agent, "paused": True}, f"Paused {agent}")
 
 
-def unpause(
-    agent: AgentArgument,
-    as_json: JsonOption = False,
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
-) -> None:
+@with_flags
+def unpause(store: StoreOptions, agent: AgentArgument, as_json: JsonOption = False) -> None:
     """Have a paused agent start work again."""
-    with_store(store, keys, config, lambda opened: admin.unpause(opened, agent))
+    store.run(lambda opened: admin.unpause(opened, agent))
     Report(as_json).item({"agent": agent, "paused": False}, f"Unpaused {agent}")
 
 
+@with_flags
 def inspect(
+    store: StoreOptions,
     task_id: Annotated[str, typer.Argument(help="Any caller's task.")],
     page: Annotated[int, typer.Option(min=1, help="Of its operations, 200 to a page.")] = 1,
     full: Annotated[bool, typer.Option("--full", help="Cut nothing short, however large.")] = False,
     as_json: JsonOption = False,
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
 ) -> None:
     """Show a task's timeline, and what it is waiting for."""
 
@@ -167,7 +139,7 @@ def inspect(
         except SetupError:  # What is left of a damaged task is still worth seeing.
             return found, None, "are damaged"
 
-    found, contents, why_left_out = with_store(store, keys, config, read)
+    found, contents, why_left_out = store.run(read)
     if as_json:
         typer.echo(json.dumps(_timeline_as_json(found, contents)))
         return

@@ -11,14 +11,14 @@ from a2ad.core.errors import SetupError
 from a2ad.service.admin import upkeep
 from a2ad.service.store.sealing.keys import Keys
 
-from .store_access import ConfigOption, KeysOption, StoreOption, locate_store, run_on_store
+from .shared_flags import with_flags
+from .store_access import StoreOptions, run_on_store
 from .terminal import safe_line
 
 
+@with_flags
 def seal(
-    store: StoreOption = None,
-    keys: KeysOption = None,
-    config: ConfigOption = None,
+    store: StoreOptions,
     rewrap: Annotated[
         bool,
         typer.Option("--rewrap", help="Only retire the other keys. Servers may be running."),
@@ -28,14 +28,14 @@ def seal(
 
     Stop its servers first. If this is cut off, run it again.
     """
-    store, files = locate_store(store, keys, config)
+    location, files = store.locate()
     if not files:
         raise SetupError("name a key file, as in: a2ad seal --encryption-keys store.key")
     if rewrap:
-        run_on_store(upkeep.rewrap(store, Keys(files)))
+        run_on_store(upkeep.rewrap(location, Keys(files)))
     else:
         columns = SpinnerColumn(), "Sealing: {task.completed:,.0f} rows so far"
         with Progress(*columns, console=Console(stderr=True), transient=True) as shown:
             advance = partial(shown.advance, shown.add_task(""))
-            run_on_store(upkeep.seal(store, Keys(files), advance))
+            run_on_store(upkeep.seal(location, Keys(files), advance))
     typer.echo(f"The store is sealed, and only {safe_line(str(files[0]))} opens it.")

@@ -5,6 +5,7 @@ import json
 import os
 import textwrap
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -23,15 +24,6 @@ from .terminal import safe, safe_line
 
 T = TypeVar("T")
 
-StoreOption = Annotated[
-    str | None,
-    typer.Option(
-        "--store",
-        envvar="A2AD_STORE",
-        help="A SQLite file, or a postgresql:// URL. Default: that of --config, or a2ad.db.",
-        show_default=False,
-    ),
-]
 ConfigOption = Annotated[
     Path | None,
     typer.Option(
@@ -54,39 +46,45 @@ KeysOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="One JSON object on each line.")]
 
 
-def locate_store(
-    store: str | None, keys: list[str] | None, config: Path | None
-) -> tuple[str, list[Path]]:
-    """The store and its key files. As for a server, flags and variables beat the file."""
-    # Typer would split the variable at spaces, which a path may have.
-    named_keys = keys or os.environ.get("A2AD_ENCRYPTION_KEYS") or None
-    flags = {"store": store, "encryption_keys": named_keys}
-    given = {name: value for name, value in flags.items() if value is not None}
-    file = read_config(config, Settings.model_fields, given) if config else ConfigFile()
-    # Only these two are judged: the file's other settings may go with flags of the server's.
-    values = {name: Settings.model_fields[name].default for name in flags}
-    values |= {**file.settings, **given}
-    try:
-        location = TypeAdapter(str).validate_python(values["store"])
-        return location, TypeAdapter(CommaList[Path]).validate_python(values["encryption_keys"])
-    except ValidationError as error:
-        raise file.error("store or encryption_keys", first_problem(error)[1]) from None
+@dataclass(frozen=True, repr=False)
+class StoreOptions:
+    """Each field is a flag. As for a server, flags and variables beat the file."""
 
+    store: Annotated[
+        str | None,
+        typer.Option(
+            envvar="A2AD_STORE",
+            help="A SQLite file, or a postgresql:// URL. Default: that of --config, or a2ad.db.",
+            show_default=False,
+        ),
+    ] = None
+    keys: KeysOption = None
+    config: ConfigOption = None
 
-def with_store(
-    location: str | None,
-    keys: list[str] | None,
-    config: Path | None,
-    work: Callable[[Store], Awaitable[T]],
-) -> T:
-    async def session() -> T:
-        store = await open_for_operator(*locate_store(location, keys, config))
+    def locate(self) -> tuple[str, list[Path]]:
+        """The store and its key files."""
+        # Typer would split the variable at spaces, which a path may have.
+        keys = self.keys or os.environ.get("A2AD_ENCRYPTION_KEYS") or None
+        flags, fields = {"store": self.store, "encryption_keys": keys}, Settings.model_fields
+        given = {name: value for name, value in flags.items() if value is not None}
+        file = read_config(self.config, fields, given) if self.config else ConfigFile()
+        # Only these two are judged: the file's other settings may go with flags of the server's.
+        values = {name: fields[name].default for name in flags} | {**file.settings, **given}
         try:
-            return await work(store)
-        finally:
-            await store.close()
+            location = TypeAdapter(str).validate_python(values["store"])
+            return location, TypeAdapter(CommaList[Path]).validate_python(values["encryption_keys"])
+        except ValidationError as error:
+            raise file.error("store or encryption_keys", first_problem(error)[1]) from None
 
-    return run_on_store(session())
+    def run(self, work: Callable[[Store], Awaitable[T]]) -> T:
+        async def session() -> T:
+            store = await open_for_operator(*self.locate())
+            try:
+                return await work(store)
+            finally:
+                await store.close()
+
+        return run_on_store(session())
 
 
 def run_on_store(session: Coroutine[Any, Any, T]) -> T:

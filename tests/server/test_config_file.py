@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from a2ad import Agent, Run, Server, Settings
-from a2ad.cli.store_access import locate_store
+from a2ad.cli.store_access import StoreOptions
 from a2ad.core.errors import SetupError
 from a2ad.core.lifecycle import COMPLETED, SUBMITTED
 from a2ad.service.settings.config_file import AgentTable
@@ -261,12 +261,15 @@ def test_any_line_is_read_or_refused_with_the_files_name(config, key, value):
 
 def test_operators_flags_and_variables_beat_the_file(config, monkeypatch):
     path = config('store = "x.db"\nencryption_keys = ["a.key"]\njwt_issuer = "needs-a-flag"')
-    assert locate_store(None, None, path) == (f"{path.parent}/x.db", [path.parent / "a.key"])
+    assert StoreOptions(None, None, path).locate() == (
+        f"{path.parent}/x.db",
+        [path.parent / "a.key"],
+    )
     monkeypatch.setenv("A2AD_ENCRYPTION_KEYS", "new key,old key")
-    assert locate_store("y.db", None, path) == ("y.db", [Path("new key"), Path("old key")])
-    assert locate_store(None, ["b.key"], None) == ("a2ad.db", [Path("b.key")])
+    assert StoreOptions("y.db", None, path).locate() == ("y.db", [Path("new key"), Path("old key")])
+    assert StoreOptions(None, ["b.key"], None).locate() == ("a2ad.db", [Path("b.key")])
     with pytest.raises(SetupError, match=r"a2ad.toml: store"):
-        locate_store(None, None, config("store = 5"))
+        StoreOptions(None, None, config("store = 5")).locate()
 
 
 @pytest.mark.interop
