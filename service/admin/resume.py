@@ -33,7 +33,7 @@ from ..store.contract import (
     TaskRow,
     WriteResult,
 )
-from ..store.payloads import Operation, Privacy
+from ..store.payloads import HANDLES, Operation, Privacy
 from ..store.payloads import OperationState as State
 from ..tasks import headers, places
 from ..tasks.writer import TaskWriter
@@ -42,6 +42,7 @@ from .tasks import find, load
 _RECEIPT_MS = 3_600_000
 _NEVER = 2**62
 _EXPIRED = "its results have expired"
+_HAVE_EFFECTS = (steps.KIND, children.KIND, memory.SET)
 _ERASED_ANSWER = pb.Message(role=pb.ROLE_USER, parts=[pb.Part(text="[secret]")])
 
 Resumption = Callable[[], Awaitable[str]]
@@ -65,8 +66,8 @@ async def prepare(store: Store, task_id: str, *, skip_records: bool = False) -> 
         if await store.upkeep.failure(row.id) is None:
             raise SetupError(f"task {row.id} has been resumed or run again, as {successor}")
         return partial(_dismiss, store, row, successor)
-    await _read_failed(store, row)
-    return partial(_resume_failed, store, row)
+    await _read_failed(store, row, skip_records)
+    return partial(_resume_failed, store, row, skip_records)
 
 
 async def has_failed_undo(store: Store, row: TaskRow) -> bool:
@@ -112,13 +113,16 @@ def check_no_credentials(task_id: str, records: dict[str, bytes]) -> None:
 class _Failed(NamedTuple):
     records: dict[str, bytes]
     operations: list[Operation]
+    """As its successor is to have them."""
+    replaced: tuple[str, ...]
+    """The prefixes of the artifacts of children that start anew."""
 
 
 class _Refused(Exception):
     """Its text is the reason."""
 
 
-async def _read_failed(store: Store, row: TaskRow) -> _Failed:
+async def _read_failed(store: Store, row: TaskRow, skip_records: bool) -> _Failed:
     # Records first: they expire together with the payloads, which show it.
     records = await store.records(row.id)
     check_no_credentials(row.id, records)
@@ -128,8 +132,16 @@ async def _read_failed(store: Store, row: TaskRow) -> _Failed:
     except _Refused as reason:
         rerun = f"; `a2ad dead-letters {row.id} --rerun` starts it from the top" * is_dead_letter
         raise SetupError(f"task {row.id} cannot be resumed, as {reason}{rerun}") from None
+    streamed = children.artifact_prefixes(operations)
+    operations, late = _reopened(operations)
+    if late and not skip_records:
+        raise SetupError(
+            f"task {row.id} ran {late[0]} after its error, which may have reversed earlier work: "
+            f"check that with `a2ad inspect`, and then use `a2ad resume {row.id} --skip-records`"
+        )
+    replaced = tuple(streamed - children.artifact_prefixes(operations))
     kept = _having(records, payloads.KEPT_IF_FAILED + payloads.KEPT_TO_RESUME)
-    return _Failed({payloads.ROOT: row.id.encode()} | kept, operations)
+    return _Failed({payloads.ROOT: row.id.encode()} | kept, operations, replaced)
 
 
 async def _resumable_operations(
@@ -171,11 +183,8 @@ def _load(row: OperationRow) -> Operation:
         raise _Refused("its records are damaged") from None
 
 
-async def _resume_failed(store: Store, row: TaskRow) -> str:
-    records, operations = await _read_failed(store, row)
-    streamed = children.artifact_prefixes(operations)
-    operations = _reopened(operations)
-    replaced = tuple(streamed - children.artifact_prefixes(operations))
+async def _resume_failed(store: Store, row: TaskRow, skip_records: bool) -> str:
+    records, operations, replaced = await _read_failed(store, row, skip_records)
     _, task = await load(store, row.id)
     said = conversation_of(task)
     history = [each for each in said if not each.message_id.startswith(ASKED_AGAIN)]
@@ -204,12 +213,21 @@ def _retire_if_secret(question: Operation, records: dict[str, bytes]) -> None:
     for question_id in asked:
         if payloads.ASKED_SECRET + question_id in records:
             records[payloads.SECRET + question_id] = _ERASED_ANSWER.SerializeToString()
-            question.arguments = "of an earlier child"  # So that no call matches it.
-            question.data[SKIPPED] = FREELY
+            _retire(question)
 
 
-def _reopened(operations: list[Operation]) -> list[Operation]:
-    """The successor's: what ended the task, and what that cut short, is to be done afresh."""
+def _retire(operation: Operation) -> None:
+    """No call will match it, and none needs to."""
+    operation.arguments = "of the failed task"
+    operation.data[SKIPPED] = FREELY
+    operation.details.pop(HANDLES, None)
+
+
+def _reopened(operations: list[Operation]) -> tuple[list[Operation], list[Operation]]:
+    """The successor's: what ended the task, and what that cut short, is to be done afresh.
+
+    Also returns those that had an effect after the error, which a successor cannot take back.
+    """
     by_scope: defaultdict[str, dict[str, Operation]] = defaultdict(dict)
     for each in operations:
         by_scope[each.scope][each.key] = each
@@ -217,7 +235,8 @@ def _reopened(operations: list[Operation]) -> list[Operation]:
     fatal = _fatal(top)
     end = min((each.settled_order for each in fatal if each.settled_order), default=_NEVER)
     ended_at = min((each.settled_at for each in fatal if each.settled_at), default=_NEVER)
-    afresh = fatal | set(_cut_short(top, fatal, end))
+    afresh, clean_up = _aftermath(top, fatal, end)
+    orders = {each: each.settled_order for each in operations if each.settled_order}
     # The next try of a step would take no notice of a child that the last one cancelled.
     given_up = {each.key for each in operations if each.abandoned}
     for each in operations:
@@ -232,11 +251,29 @@ def _reopened(operations: list[Operation]) -> list[Operation]:
             each.data.pop("closed", None)  # It may tell of the failure.
         if each in afresh:
             _reopen(each, by_scope)
+    late = _late_effects(orders, clean_up)
+    # The skill will come to those blocks again, and what they do is then to be done again.
+    for each in clean_up:
+        _retire(each)
     for each in operations:
         each.details.pop("fatal", None)
         # Cancelling the failed task's children is still its own business.
         each.owed, each.size = False, 0
-    return [each for each in operations if not (each.kind == DEADLINE and each in fatal)]
+    return [each for each in operations if not (each.kind == DEADLINE and each in fatal)], late
+
+
+def _late_effects(orders: dict[Operation, int], clean_up: set[Operation]) -> list[Operation]:
+    """Those that followed an outcome which has been reopened. `orders` are from before that."""
+    ends: dict[str, int] = {}
+    for each, order in orders.items():
+        if each.state is State.OPEN:
+            ends[each.scope] = min(order, ends.get(each.scope, _NEVER))
+    return [
+        each
+        for each in sorted(orders, key=lambda each: each.settled_at)
+        if each.kind in _HAVE_EFFECTS and each.state is State.DONE and not each.abandoned
+        if each in clean_up or each.opened_after >= ends.get(each.scope, _NEVER)
+    ]
 
 
 def _is_fired_timeout(operation: Operation) -> bool:
@@ -261,19 +298,41 @@ def _fatal(top: list[Operation]) -> set[Operation]:
     return fatal
 
 
-def _cut_short(top: list[Operation], fatal: set[Operation], end: int) -> Iterator[Operation]:
-    """Those that the failure cancelled, and failed ones after `end` that no branch went on from."""
-    acted_on = max((each.opened_after for each in top), default=0)
+def _aftermath(
+    top: list[Operation], fatal: set[Operation], end: int
+) -> tuple[set[Operation], set[Operation]]:
+    """What is to be done afresh, and what `except` and `finally` blocks did about its errors.
+
+    The first is the fatal ones, those that the failure cancelled, and failed ones after `end` that
+    no branch went on from.
+    """
+    cancelled = set(_cancelled(top, fatal))
+    suspects = (fatal | {e for e in cancelled if e.settled_order > end}) if fatal else cancelled
+    own = set() if fatal else {each for each in top if each.details.get(HANDLES) == []}
+    handlers = own | _handlers_of(suspects, top)
+    acted_on = max((each.opened_after for each in top if each not in handlers), default=0)
+    afresh = set(fatal)
+    for each in top:
+        signs = each in cancelled, each.abandoned and each.settled_order > acted_on
+        # A fault in the skill's own code has no `end`, so it takes both signs there.
+        if (any if each.settled_order > end else all)(signs):
+            afresh.add(each)
+    return afresh, _handlers_of(afresh, top) | {e for e in own if e.opened_after >= acted_on}
+
+
+def _cancelled(top: list[Operation], fatal: set[Operation]) -> Iterator[Operation]:
+    """But for those cancelled by a timeout that the skill went on from."""
     timed_out = False
     for each in top:
         if each.state is not State.CANCELLED:
             timed_out = _is_fired_timeout(each) and each not in fatal
-        # Calls that follow a cancellation are clean-up, unless a timeout of its own caused it.
-        is_by_failure = each.state is State.CANCELLED and not timed_out
-        is_unheeded = each.abandoned and each.settled_order > acted_on
-        # A fault in the skill's own code has no `end`, so it takes both signs there.
-        if (any if each.settled_order > end else all)((is_by_failure, is_unheeded)):
+        elif not timed_out:
             yield each
+
+
+def _handlers_of(failed: set[Operation], top: list[Operation]) -> set[Operation]:
+    keys = {each.key for each in failed}
+    return {each for each in top if not keys.isdisjoint(each.details.get(HANDLES, ()))}
 
 
 def _reopen(operation: Operation, by_scope: dict[str, dict[str, Operation]]) -> None:

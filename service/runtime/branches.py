@@ -8,6 +8,7 @@ they always did.
 """
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
@@ -158,9 +159,14 @@ class Branch(CoroutineWrapper[Any]):
         self.branches = branches
         self.parent = parent
         self.relay: Relay | None = parent.relay if parent else None
+        self._made_for: BaseException | None = parent.handled_error() if parent else None
         self.deadlines: list[Timer] = []
         self._place, self._made = parent.next_name() if parent else "", 0
         branches.live.add(self)
+
+    def handled_error(self) -> BaseException | None:
+        """That of the `except` or `finally` block which it is running, or was made in."""
+        return self._made_for if (error := sys.exception()) is None else error
 
     def note_call(self, key: str) -> None:
         self._place, self._made, self._slept = key, 0, 0

@@ -27,7 +27,7 @@ from typing import Any, NoReturn, Protocol
 from a2ad.core.ids import now_ms
 
 from ..api.outcomes import AuthRequired, InputRequired, TurnEnd
-from ..store.payloads import Operation
+from ..store.payloads import HANDLES, Operation
 from ..store.payloads import OperationState as State
 from ..tasks.writer import TaskWriter
 from ..telemetry import exceptions
@@ -293,6 +293,8 @@ class Scope:
         self._stop_stall_timer()
         if invocation.branch:
             invocation.branch.note_call(operation.key)
+            if (error := invocation.branch.handled_error()) is not None:
+                operation.details[HANDLES] = [e.key for e in operations_behind(error, 2**62)]
         is_opening = invocation.is_new or SKIPPED in operation.data
         self._sleeps.note_call(operation, is_new=is_opening)
         if is_opening:

@@ -144,6 +144,11 @@ class Privacy(IntEnum):
     """It holds a secret answer, and goes when the task ends."""
 
 
+HANDLES = "handles"
+"""In the details of an operation that was called in an `except` or `finally` block: the keys of
+those whose errors were being handled. There are none if the error was the skill's own."""
+
+
 class OperationState(IntEnum):
     FORMAT_1 = 0
     """The payload is a journal record of format 1, and the other fields are empty."""

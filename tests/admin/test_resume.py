@@ -20,6 +20,8 @@ from tests.support.waiting import eventually
 from tests.support.wire import text_of
 from tests.waits.kit import also_replayed, both_stores, held, owes_nothing, post, result
 
+SKIP = "--skip-records"
+
 
 class World:
     """Calls fail while their name is in `broken`."""
@@ -42,8 +44,8 @@ def world():
 
 @pytest.fixture
 def resume(operator):
-    async def resume(task):
-        [record] = await operator("resume", task.id)
+    async def resume(task, *flags):
+        [record] = await operator("resume", task.id, *flags)
         return pb.Task(id=record["new_task_id"])
 
     return resume
@@ -125,8 +127,92 @@ async def test_an_error_that_was_handled_on_its_way_out_is_tried_again(
     wire = await replica()
     task = await wire.send()
     world.broken = set()
-    assert await result(wire, await resume(task)) == "receipt"
+    assert await result(wire, await resume(task, SKIP)) == "receipt"
     assert world.calls == {"pay": 2, "apology": 1, "receipt": 1}
+
+
+@pytest.mark.parametrize("where", ["in except", "after except", "inside a step"])
+async def test_it_refuses_if_the_skill_went_on_to_reverse_its_work(
+    agent, world, replica, resume, where
+):
+    async def order(run):
+        await run.step("charge", world.call, "charge")
+        try:
+            return await run.step("ship", world.call, "ship")
+        except ConnectionError as error:
+            failure = error
+            if where != "after except":
+                await run.step("refund", world.call, "refund")
+                raise
+        await run.step("refund", world.call, "refund")
+        raise failure
+
+    @agent.skill(durable=True)
+    async def work(run):
+        await (run.step("order", order, run) if where == "inside a step" else order(run))
+
+    world.broken = {"ship"}
+    wire = await replica()
+    with pytest.raises(SetupError, match=f"ran step 'refund' after its error.* {SKIP}"):
+        await resume(await wire.send())
+    assert (await wire.list()).total_size == 1
+
+
+@pytest.mark.parametrize("fault", ["in a step", "in the skill"])
+@pytest.mark.parametrize("where", ["around it", "in a branch"])
+async def test_a_finally_block_runs_again(agent, world, gates, replica, resume, fault, where):
+    keys = []
+
+    @agent.skill(durable=True)
+    async def work(run):
+        async def closing(work):
+            try:
+                await work
+            finally:
+                await asyncio.shield(run.step("close", lambda: keys.append(step_key())))
+
+        async def breaking():
+            await run.step("wait", gates.has, *["slow"] * (where == "in a branch"))
+            if fault == "in the skill" and world.broken:
+                raise KeyError
+            await run.step("ship", world.call, "ship")
+
+        if where == "around it":
+            await closing(breaking())
+        else:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(closing(run.step("slow", gates.through, "slow")))
+                await breaking()
+
+    world.broken = {"ship"}
+    wire = await replica(hold_for=0.001)
+    task = await failed(wire, await wire.send())
+    world.broken = set()
+    gates.open_all()
+    with pytest.raises(SetupError, match="ran step 'close' after its error"):
+        await resume(task)
+    await result(wire, await resume(task, SKIP))
+    assert len(keys) == len(set(keys)) == 2
+
+
+async def test_a_later_call_is_not_taken_for_one_that_reported_the_failure(
+    agent, world, replica, resume
+):
+    @agent.skill(durable=True, conversation="queue")
+    async def work(run):
+        try:
+            await run.step("ship", world.call, "ship")
+        except ConnectionError:
+            await run.memory.set("order", "failed")
+            raise
+        await run.memory.set("order", "shipped")
+        return await run.memory.get("order")
+
+    world.broken = {"ship"}
+    wire = await replica()
+    task = await failed(wire, await wire.send())
+    world.broken = set()
+    assert await result(wire, await resume(task, SKIP)) == "shipped"
 
 
 @pytest.mark.parametrize("fault", ["in a step", "in the skill"])
@@ -482,7 +568,7 @@ async def test_a_timeout_that_another_branch_went_on_from_is_replayed(
     task = await failed(wire, await wire.send())
     world.broken, entered = set(), gates.entered[:]
     gates.open_all()
-    assert await result(wire, await resume(task)) == "invoice"
+    assert await result(wire, await resume(task, SKIP)) == "invoice"
     assert (world.calls["invoice"], gates.entered) == (1, entered)
 
 
@@ -690,7 +776,7 @@ async def test_the_loser_of_a_race_does_not_start_again(agent, world, gates, rep
     wire = await replica()
     task = await failed(wire, await wire.send())
     world.broken = set()
-    assert await result(wire, await resume(task)) == "buy"
+    assert await result(wire, await resume(task, SKIP)) == "buy"
     assert (gates.entered, world.calls["buy"]) == (["slow"], 1)
 
 
