@@ -33,7 +33,6 @@ def backup(store: Store, target: Path) -> None:
     """`store` is not open, so that one of an earlier format can be copied before its upgrade."""
     if not isinstance(store, SqliteStore):
         raise SetupError("backup copies a SQLite store; for PostgreSQL, use pg_dump --schema a2ad")
-    store.check_exists()
     try:
         file.backup(store.path, target)
     except FileExistsError:
@@ -46,8 +45,7 @@ def backup(store: Store, target: Path) -> None:
 async def seal(location: str, keys: Keys, progress: keyring.Progress) -> None:
     """It opens the store as a server does, which keeps servers out and upgrades its format."""
     store = bare_store_at(location, may_be_sealed=True)
-    if isinstance(store, SqliteStore):
-        store.check_exists()
+    await store.check_exists()
     await store.open(serving=True)
     try:
         await keyring.seal(store, keys, progress)

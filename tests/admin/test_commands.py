@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from a2ad.core.lifecycle import CANCELED, INPUT_REQUIRED, SUBMITTED
 from a2ad.service.admin import dead_letters
 from a2ad.service.admin import tasks as admin
 from tests.support.metrics import scrape
+from tests.support.sealing import new_key
 from tests.support.waiting import eventually
 from tests.support.wire import text_of
 from tests.waits.kit import both_stores, held, owes_nothing, result
@@ -249,3 +251,17 @@ async def test_a_server_finishes_an_abort_that_was_made_without_one(agent, boot,
 
     await eventually(is_counted)
     assert told == [(INPUT_REQUIRED, "Sure?", len(task.history))]
+
+
+@both_stores
+async def test_no_command_makes_a_store(store, command, tmp_path, postgres_url):
+    key = ["--encryption-keys", new_key(tmp_path / "store.key")]
+    lines = [["seal", *key], ["seal", "--rewrap", *key], ["purge", "key:alice", "--yes", *key]]
+    lines += [[name] for name in ("tasks", "replicas", "dead-letters")]
+    lines += [[name, "x"] for name in ("inspect", "abort", "resume", "pause", "unpause")]
+    if "://" not in store:
+        Path(store).touch()
+        lines.insert(0, ["backup", tmp_path / "copy.db"])
+    for line in lines:
+        with pytest.raises(SetupError, match="there is no store at"):
+            await command(*line)

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from importlib.resources import files
 
@@ -50,19 +51,34 @@ _LOOK_AGAIN_SECONDS = 0.2
 _MARK = "The version of the a2ad schema"
 
 
+async def check_exists(route: Route) -> None:
+    """Of any version."""
+    async with _connected(route) as connection:
+        if ("version", _MARK) not in map(tuple, await connection.fetch(_RELATIONS)):
+            raise _no_store(route)
+
+
+def _no_store(route: Route) -> SetupError:
+    return SetupError(f"there is no store at {route.address}: name it with --store")
+
+
 async def prepare(route: Route, *, create: bool, may_be_sealed: bool = False) -> None:
     """Bring the schema to this version. Without `create`, only check that it is there."""
+    async with _connected(route) as connection:
+        await _check_server(connection, route)
+        await _migrate_once_alone(connection, route, create)
+        if create and (lacking := await connection.fetchval(_MISSING_RIGHT)):
+            raise SetupError(f"cannot use {route.address}: the role lacks the right to {lacking}")
+        if not may_be_sealed and await connection.fetchval("SELECT true FROM a2ad.keyring"):
+            raise keys_are_needed()
+
+
+@asynccontextmanager
+async def _connected(route: Route) -> AsyncIterator[Connection]:
     try:
         connection = await route.connect()
         try:
-            await _check_server(connection, route)
-            await _migrate_once_alone(connection, route, create)
-            if create and (lacking := await connection.fetchval(_MISSING_RIGHT)):
-                raise SetupError(
-                    f"cannot use {route.address}: the role lacks the right to {lacking}"
-                )
-            if not may_be_sealed and await connection.fetchval("SELECT true FROM a2ad.keyring"):
-                raise keys_are_needed()
+            yield connection
         finally:
             connection.terminate()
     except CANNOT_CONNECT as error:
@@ -138,7 +154,8 @@ async def _migrate(connection: Connection, route: Route, create: bool) -> float 
             f"{len(MIGRATIONS)}; upgrade a2ad"
         )
     if not create:
-        raise SetupError(f"{route.address} has no current a2ad store; `a2ad serve` makes it")
+        outdated = SetupError(f"the store at {route.address} is out of date: serve it once first")
+        raise outdated if version else _no_store(route)
 
     if not relations:
         await connection.execute("CREATE SCHEMA a2ad")

@@ -129,6 +129,9 @@ class PostgresStore:
         listening = self._opened and self._opened.hints.listening
         return POLL_SECONDS if listening else POLL_SECONDS_WITHOUT_HINTS
 
+    async def check_exists(self) -> None:
+        await schema.check_exists(await Route.find(self._address))
+
     async def open(self, *, serving: bool) -> None:
         route = await Route.find(self._address)
         await schema.prepare(route, create=serving, may_be_sealed=self._may_be_sealed)

@@ -44,6 +44,9 @@ class Rewriter(Protocol):
 
 
 class SealableStore(Store, Protocol):
+    async def check_exists(self) -> None:
+        """Before it is opened. Raises SetupError."""
+
     async def keyring(self) -> Keyring | None:
         """None if the store is not sealed."""
 

@@ -72,6 +72,12 @@ def claim_or_create(path: Path) -> IO[bytes]:
     return lock
 
 
+def check_exists(path: Path) -> None:
+    """An empty file is none yet, though a server would make it one."""
+    if not (path.is_file() and path.stat().st_size):
+        raise SetupError(f"there is no store at {path}: name it with --store")
+
+
 def check_is_ours(path: Path) -> int:
     """Return the file's version. Nothing is written, not even a journal beside it."""
     check_library()
@@ -92,6 +98,7 @@ def check_is_ours(path: Path) -> int:
 
 def backup(path: Path, target: Path) -> None:
     """Copy a store of any format to a new file, as of one moment, even while it is served."""
+    check_exists(path)
     check_is_ours(path)
     target.touch(0o600, exist_ok=False)
     try:

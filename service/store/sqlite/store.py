@@ -64,9 +64,8 @@ class SqliteStore:
         self._listener: Listener | None = None
         self._held = ExitStack()
 
-    def check_exists(self) -> None:
-        if not self.path.exists():
-            raise SetupError(f"there is no store at {self.path}: name it with --store")
+    async def check_exists(self) -> None:
+        file.check_exists(self.path)
 
     async def open(self, *, serving: bool) -> None:
         try:
@@ -74,7 +73,7 @@ class SqliteStore:
                 if serving:
                     held.enter_context(file.claim_or_create(self.path))
                 else:
-                    self.check_exists()
+                    file.check_exists(self.path)
                     if file.check_is_ours(self.path) < len(MIGRATIONS):
                         raise SetupError(
                             f"the store {self.path} is out of date: serve it once first"
