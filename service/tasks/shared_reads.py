@@ -49,12 +49,17 @@ class SharedReads(Generic[T]):
             found = await self._read(list(waiters))
         except Exception as error:
             failure = error
-        if failure and len(waiters) > 1 and not isinstance(failure, StoreUnavailable):
+        answered = list(waiters.items())
+        if isinstance(failure, StoreUnavailable):
+            # Those behind them would each wait out the same timeout, one batch after another.
+            answered += self._waiting.items()
+            self._waiting.clear()
+        elif failure and len(waiters) > 1:
             # One task that cannot be read must not cost the others their answers.
             for task_id, futures in waiters.items():
                 await self._answer({task_id: futures})
             return
-        for task_id, futures in waiters.items():
+        for task_id, futures in answered:
             for future in futures:
                 if future.done():
                     continue

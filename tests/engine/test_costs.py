@@ -6,6 +6,7 @@ import sqlite3
 from contextlib import closing
 
 from a2ad import InputRequired
+from a2ad.service.store.contract import StoreUnavailable
 from a2ad.service.tasks import batching
 from a2ad.service.tasks.shared_reads import SharedReads
 from a2ad.service.tasks.writer import TaskWriter
@@ -110,6 +111,19 @@ async def test_a_task_that_cannot_be_read_spoils_no_read_that_it_shares():
     reads = SharedReads(read)
     one, bad, two = await asyncio.gather(*map(reads.get, "102"), return_exceptions=True)
     assert (one, type(bad), two) == (1, ZeroDivisionError, 0.5)
+
+
+async def test_reads_that_queue_for_a_silent_store_wait_out_one_timeout():
+    trips = []
+
+    async def read(task_ids):
+        trips.append(task_ids)
+        await asyncio.sleep(0)
+        raise StoreUnavailable
+
+    waiting = map(SharedReads(read).get, map(str, range(1000)))
+    errors = await asyncio.gather(*waiting, return_exceptions=True)
+    assert (set(map(type, errors)), len(trips)) == ({StoreUnavailable}, 1)
 
 
 async def test_chunks_gather_under_load_but_a_first_chunk_and_an_end_never_wait(
