@@ -78,7 +78,7 @@ class GrpcPort:
 
     async def start(self, dispatcher: Dispatcher) -> None:
         server = self._server
-        servicer = Servicer(dispatcher)
+        self._servicer = servicer = Servicer(dispatcher)
         servicer.add_to(server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         add_reflection(server, (SERVICE, health.SERVICE_NAME))
@@ -100,7 +100,9 @@ class GrpcPort:
     async def close(self) -> None:
         for watch in self._watches:
             watch.cancel()
-        if not self._watches:
+        if self._watches:
+            await self._servicer.empty_queue()
+        else:
             # A server that was never started would keep its port.
             await self._server.start()
         await self._server.stop(1)

@@ -1,6 +1,8 @@
 """The gRPC binding of every method: parse, call the dispatcher, serialise."""
 
+import asyncio
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from urllib.parse import unquote
@@ -15,11 +17,15 @@ from a2ad.core.methods import GRPC, METHODS, SERVICE, Method
 
 from ..api.call import Call
 from ..memory import SMALL, MemoryBudget, Reservation
+from ..runtime.scheduler import shutting_down
 from ..tasks.log import Reply
 from .dispatch import Dispatcher
 from .grpc_transfers import Context, Transfer, Transfers, abort
 
 _EXTENSIONS = "a2a-extensions"
+# grpcio's queue counts as empty after this many pauses of a millisecond that brought no call.
+_QUIET_PAUSES = 10
+_MOST_SECONDS_TO_EMPTY = 1
 
 
 class Servicer:
@@ -30,6 +36,8 @@ class Servicer:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self.transfers = Transfers(dispatcher.memory, dispatcher.limits.request_bytes)
+        self._refusing: asyncio.Event | None = None
+        self._quiet_pauses = 0
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -39,6 +47,19 @@ class Servicer:
             for name, method in METHODS.items()
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+
+    async def empty_queue(self) -> None:
+        """For just before the server stops, when grpcio would cancel the calls in its queue.
+
+        Clients retry only UNAVAILABLE, so those calls are taken up, to be refused with that. The
+        refusals wait until this has returned, or their callers would fill the queue again.
+        """
+        self._refusing = asyncio.Event()
+        until = time.monotonic() + _MOST_SECONDS_TO_EMPTY
+        while self._quiet_pauses < _QUIET_PAUSES and time.monotonic() < until:
+            self._quiet_pauses += 1
+            await asyncio.sleep(0.001)
+        self._refusing.set()
 
     def _unary(self, method: Method) -> Callable[[object, Context], Awaitable[bytes]]:
         dispatcher = self._dispatcher
@@ -80,6 +101,10 @@ class Servicer:
         return handle
 
     async def _read(self, method: Method, transfer: Transfer) -> Message:
+        if self._refusing:
+            self._quiet_pauses = 0
+            await self._refusing.wait()
+            raise shutting_down()
         request = await self.transfers.read(transfer)
         try:
             if len(request) > SMALL:
