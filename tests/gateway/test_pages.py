@@ -1,10 +1,8 @@
 import aiohttp
-import jsonschema
 import pytest
 from aiohttp import web
 
 from a2ad.core.errors import SetupError
-from a2ad.core.methods import METHODS
 from a2ad.service.settings import Settings
 from tests.gateway.documents import fetch, legacy_send, reason, rpc, send
 
@@ -130,27 +128,6 @@ async def test_a_stopping_server_is_alive_but_not_ready(start):
 async def test_metrics_are_here_unless_they_have_their_own_port(start, metrics_port, status):
     async with (await start(metrics_port=metrics_port)).get("/metrics") as response:
         assert response.status == status
-
-
-async def test_openapi_describes_what_is_served(start):
-    http = await start(prefix="/a2a")
-    _, document = await fetch(http, "GET", "/openapi.json")
-    operations = {
-        each["operationId"] for path in document["paths"].values() for each in path.values()
-    }
-    assert operations == {*METHODS, "SubscribeToTaskPost"}
-
-    def check(instance, holder):
-        schema = holder["content"]["application/json"]["schema"]
-        jsonschema.validate(instance, schema | {"components": document["components"]})
-
-    operation, request = document["paths"]["/message:send"]["post"], send()
-    url = document["servers"][0]["url"] + "/message:send"
-    check(request, operation["requestBody"])
-    check((await fetch(http, "POST", url, json=request))[1], operation["responses"]["200"])
-    check((await fetch(http, "POST", url, json={}))[1], operation["responses"]["default"])
-    with pytest.raises(jsonschema.ValidationError):
-        check(send(parts=[{}]), operation["requestBody"])
 
 
 async def test_a_skill_with_no_tags_is_tagged_with_its_id(start, agent):

@@ -33,6 +33,7 @@ _STATUS = {
     "details": {"type": "array", "items": {"type": "object", "required": ["@type"]}},
 }
 _ERROR = {"type": "object", "properties": {"error": {"type": "object", "properties": _STATUS}}}
+_TENANT = {"default": "agent", "description": "One of the agents that GET / lists for you."}
 _VERSION_HEADER = {
     "name": "A2A-Version",
     "in": "header",
@@ -42,14 +43,21 @@ _VERSION_HEADER = {
 
 
 def describe(card: pb.AgentCard, tenants: list[str]) -> Json:
-    """`card` gives the address and the security, which all of a server's agents share."""
-    url = next(i.url for i in card.supported_interfaces if i.protocol_binding == HTTP_JSON)
+    """`card` gives the address and the security, which all of a server's agents share.
+
+    Of several agents, `tenants` are those that may be named.
+    """
+    interface = next(i for i in card.supported_interfaces if i.protocol_binding == HTTP_JSON)
+    servers: list[Json] = [{"url": interface.url}]
+    if interface.tenant:
+        servers = [{"url": f"{interface.url}/{tenant}"} for tenant in tenants]
+        servers.append({"url": interface.url + "/{tenant}", "variables": {"tenant": _TENANT}})
     schemes, security = legacy.security_to_json(card)
     schemas = {name: _message(each) for name, each in pb.DESCRIPTOR.message_types_by_name.items()}
     return {
         "openapi": "3.1.0",
         "info": {"title": "A2A over HTTP+JSON", "version": VERSION},
-        "servers": [{"url": f"{url}/{tenant}"} for tenant in tenants] or [{"url": url}],
+        "servers": servers,
         "paths": {
             path: {verb.lower(): _operation(method, verb) for verb, method in verbs.items()}
             for path, verbs in ROUTES.items()
@@ -82,7 +90,9 @@ def _operation(method: Method, verb: str) -> Json:
     if verb != "POST":
         parameters += [{"name": f.json_name, "in": "query", "schema": _field(f)} for f in others]
     elif others:
-        operation["requestBody"] = {"content": {JSON: {"schema": _object(others)}}}
+        body = _object(others)
+        content = {JSON: {"schema": body}}
+        operation["requestBody"] = {"required": "required" in body, "content": content}
     return operation
 
 
