@@ -2,11 +2,12 @@
 
 import base64
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from google.protobuf.struct_pb2 import Value
+from google.protobuf.message import Message
 
 from a2ad.client import Task
 from a2ad.core.lifecycle import (
@@ -251,21 +252,19 @@ def _wait_of(operation: OperationRow, where: Whereabouts) -> Wait:
 
 async def contents(store: Store, task_id: str) -> Contents:
     row, task = await load(store, (await find(store, task_id)).id)
-    said = [part for each in (*task.history, task.status.message) for part in each.parts]
-    for part in (*said, *(part for each in task.artifacts for part in each.parts)):
-        _hide_tokens(part)
+    _hide_tokens(task)
     return Contents(_timed(conversation_of(task), row), task.status, task.artifacts[:])
 
 
-def _hide_tokens(content: pb.Part | Value) -> None:
-    """A skill may well put a callback's address in a question, or in its output."""
-    for described, item in content.ListFields():
-        if described.name in ("text", "url", "string_value"):
-            setattr(content, described.name, redact(item))
-        elif described.name == "data":
-            _hide_tokens(item)
-        elif described.name in ("struct_value", "list_value"):
-            for each in item.fields.values() if described.name == "struct_value" else item.values:
+def _hide_tokens(holder: Message) -> None:
+    """A skill may well put a callback's address in a question, in its output or in metadata."""
+    for described, value in holder.ListFields():
+        if isinstance(value, str):
+            setattr(holder, described.name, redact(value))
+        elif isinstance(value, Message):
+            _hide_tokens(value)
+        elif described.message_type:
+            for each in value.values() if isinstance(value, Mapping) else value:
                 _hide_tokens(each)
 
 

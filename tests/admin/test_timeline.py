@@ -221,7 +221,7 @@ async def test_a_callbacks_address_does_not_show_wherever_the_skill_put_it(agent
     async def work(run):
         urls.append(url := (await run.callback("go")).url)
         await run.step(f"mail {url}", str)
-        async with run.artifact("links") as out:
+        async with run.artifact(f"links to {url}") as out:
             await out.write({"links": [url]})
         await run.ask(f"Approve at {url}")
 
