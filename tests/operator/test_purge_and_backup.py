@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import sqlite3
 import stat
+from contextlib import closing
 
 import pytest
 
@@ -60,6 +62,17 @@ async def test_purged_text_is_gone_from_the_files(two_callers, hook, command, st
     assert not await is_on_disk()
     # A receipt is a digest of a message, and names its task.
     assert (await run_command("grep", "-q", task.id, store, f"{store}-wal"))[0] == 1
+
+
+@sqlite_only
+async def test_purge_outwaits_a_reader_that_keeps_the_text_on_disk(start, command, store, caplog):
+    await (await start()).send("hunter2")
+    with closing(sqlite3.connect(store)) as reader:
+        reader.executescript("BEGIN; SELECT count(*) FROM tasks")
+        purging = asyncio.create_task(command("purge", "anonymous", "--yes"))
+        await eventually(lambda: purging.done() or "Waiting to overwrite" in caplog.text)
+    await purging
+    assert (await run_command("grep", "-q", "hunter2", store, f"{store}-wal"))[0] == 1
 
 
 @sqlite_only

@@ -1,12 +1,14 @@
 """Housekeeping and operators' queries on SQLite."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import accumulate, groupby
 from sqlite3 import Connection
 from typing import Any
 
+from a2ad.core.backoff import backoff
 from a2ad.core.ids import now_ms
 from a2ad.core.lifecycle import PARKED, SUBMITTED, TERMINAL
 
@@ -27,6 +29,8 @@ from ..contract import (
 from .database import Database, json_list
 from .reads import ROW, page_rows
 from .writes import ERASE_RECORDS
+
+log = logging.getLogger("a2ad.store")
 
 # `counts` names every range of the listing index, which saves an index by age on the write path.
 _EVERY_TASK = "FROM counts CROSS JOIN tasks INDEXED BY tasks_by_state USING (agent, caller, state)"
@@ -194,7 +198,7 @@ class SqliteUpkeep:
         """
         if not (found := await self._fetch(search, after, ended_before, limit)):
             # On a quiet server, nothing else would overwrite the log's copies of erased secrets.
-            await self._db.read_aside(partial(_empty_wal, wait_ms=0))
+            await self._db.read_aside(partial(_try_to_empty_wal, wait_ms=0))
             return ""
         last: str = found[-1][0]
         # The limit may have left out some webhooks of the last task.
@@ -213,8 +217,16 @@ class SqliteUpkeep:
         found = await self._fetch(search, caller, limit)
         if (removed := await self._delete(found)) < limit:
             await self._delete_orphaned_receipts()
-            await self._db.read_aside(_empty_wal)
+            await self._empty_wal()
         return removed
+
+    async def _empty_wal(self) -> None:
+        """Until then, the log and the file both keep pages as they were before the deletion."""
+        tries = 0
+        while not await self._db.read_aside(_try_to_empty_wal):
+            if (tries := tries + 1) == 1:
+                log.warning("Waiting to overwrite the data, as a reader such as a backup holds it")
+            await asyncio.sleep(backoff(tries, first=0.25, longest=5))
 
     async def _delete_orphaned_receipts(self) -> None:
         """No index leads from a task to its receipts, so they outlast it until they expire."""
@@ -350,12 +362,11 @@ class SqliteUpkeep:
         await self._db.write(dismiss)
 
 
-def _empty_wal(db: Connection, wait_ms: int = 500) -> None:
-    """It holds old copies of pages. Writers wait while this waits for readers, so not for long."""
-    db.executescript(
-        f"""
-        PRAGMA busy_timeout = {wait_ms};
-        PRAGMA wal_checkpoint(TRUNCATE);
-        PRAGMA busy_timeout = 5000;
-        """
-    )
+def _try_to_empty_wal(db: Connection, wait_ms: int = 500) -> bool:
+    """Writers wait while this waits for readers, so not for long."""
+    db.execute(f"PRAGMA busy_timeout = {wait_ms}")
+    try:
+        is_busy, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+    finally:
+        db.execute("PRAGMA busy_timeout = 5000")
+    return not is_busy
