@@ -11,9 +11,9 @@ Times, ids and instructions may then differ, so none of them identifies a call:
 import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from pydantic import BaseModel, Field
 from pydantic_core import to_jsonable_python
@@ -30,7 +30,7 @@ from ..api.step import Policy, has_policy, policy_of, with_policy
 from ..runtime.artifacts import DurableArtifact
 from ..runtime.branches import Relay, part_of
 from ..runtime.durable import DurableExecution
-from ..runtime.values import Unrecordable
+from ..runtime.values import Codec, Unrecordable
 
 T = TypeVar("T")
 
@@ -50,6 +50,51 @@ class Approval(BaseModel):
     @property
     def denial(self) -> str:
         return f"{_DENIED} {self.reason}".strip()
+
+
+class ResultFormat(Protocol):
+    """A tool's result as JSON and back, such that the model is shown the same of it."""
+
+    def dump(self, result: Any) -> Any: ...
+
+    def load(self, dumped: Any) -> Any: ...
+
+
+class _ToolCodec(Codec):
+    """Records a `@step` tool's result as its annotation says, which is how an undo gets it.
+
+    Where the model would be shown something else of that, the framework's form is recorded too.
+    """
+
+    def __init__(self, function: Callable[..., Any], form: ResultFormat) -> None:
+        self._form = form
+        # Only an undo cannot do without the annotation's form.
+        self._tolerated = () if policy_of(function).undo else (TypeError,)
+        self._results: list[Any] = []
+        """The very result, if the function has run here."""
+        super().__init__(Any)
+        with suppress(*self._tolerated):
+            self._adapter = Codec.for_result(function)._adapter
+
+    def to_record(self, value: Any, what: str) -> dict[str, Any]:
+        try:
+            shown = json.dumps(self._form.dump(value))
+        except ValueError as error:
+            raise Unrecordable(f"{what} cannot be recorded: {error}") from error
+        record = {"value": "[null]" if self.is_typed else "null", "shown": shown}
+        with suppress(*self._tolerated):
+            record["value"] = self.encode(value, what)
+            if json.dumps(self._form.dump(self.decode(record["value"]))) == shown:
+                del record["shown"]
+        self._results = [value]
+        return record
+
+    def from_record(self, record: dict[str, Any]) -> Any:
+        if self._results:
+            return self._results[0]
+        if "shown" in record:
+            return self._form.load(json.loads(record["shown"]))
+        return super().from_record(record)
 
 
 class LLMRun:
@@ -146,6 +191,7 @@ class LLMRun:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         signals: tuple[type[Exception], ...],
+        form: ResultFormat,
     ) -> Any:
         """Call a tool's function under its `@step` policy. The framework's `signals` get no retry.
 
@@ -164,6 +210,7 @@ class LLMRun:
         )
         name = getattr(function, "__name__", "tool")
         try:
+            policy = replace(policy, codec=_ToolCodec(function, form))
             call = self._run.step(name, with_policy(function, policy), *args, **kwargs)
         except TypeError as unrecordable:
             await self.end_with(unrecordable)

@@ -54,7 +54,9 @@ T = TypeVar("T")
 _SIGNALS = (agents.AgentsException,)
 _USAGE = TypeAdapter(Usage)
 _COUNTS = ("requests", "input_tokens", "output_tokens", "total_tokens")
-_CONTENT = (agents.ToolOutputText, agents.ToolOutputImage, agents.ToolOutputFileContent)
+_CONTENT = TypeAdapter(
+    list[agents.ToolOutputText | agents.ToolOutputImage | agents.ToolOutputFileContent]
+)
 _LOCAL_TOOLS = (agents.ComputerTool, agents.CustomTool, agents.ApplyPatchTool)
 
 
@@ -308,31 +310,36 @@ class _Tools:
         return bool(await self._llm.record(f"check approval of {tool.name}", check, call_id))
 
     def _invoker(self, tool: FunctionTool) -> Callable[..., Any]:
+        results = _Results(tool, self._agent)
+
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
             # An agent inside the tool would otherwise inherit this run's models, and its artifact.
             context.run_config = self._config
             call_tool = partial(self._llm.call_tool, tool.qualified_name, context.tool_call_id)
-            call = partial(self._call, tool, context, arguments)
+            call = partial(self._call, tool, context, arguments, results)
             if runs_outside_step(_function_of(tool)):
                 return await call_tool(call, as_step=False)
 
             async def call_and_dump() -> Any:
                 # What it adds to `context.usage` must be added by a replay too.
                 before, context.usage = copy.deepcopy(usage), copy.deepcopy(usage)
-                output = self._dump_output(tool, await call())
-                return output, {n: getattr(context.usage, n) - getattr(before, n) for n in _COUNTS}
+                data, *text = results.dump(await call())
+                used = {n: getattr(context.usage, n) - getattr(before, n) for n in _COUNTS}
+                return data, used, *text
 
             usage = context.usage
             try:
-                output, used = await call_tool(call_and_dump, as_step=True)
+                data, used, *text = await call_tool(call_and_dump, as_step=True)
             finally:
                 context.usage = usage
             usage.add(Usage(**used))
-            return output
+            return results.load([data, *text])
 
         return invoke
 
-    async def _call(self, tool: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
+    async def _call(
+        self, tool: FunctionTool, context: ToolContext[Any], arguments: str, results: "_Results"
+    ) -> Any:
         """The SDK turns a function's errors into text for the model, so this goes in between."""
         if (function := _function_of(tool)) is None:
             return await tool.on_invoke_tool(context, arguments)
@@ -341,7 +348,7 @@ class _Tools:
         @wraps(function)
         async def between(*args: Any, **kwargs: Any) -> Any:
             try:
-                return await self._llm.call_function(function, args, kwargs, _SIGNALS)
+                return await self._llm.call_function(function, args, kwargs, _SIGNALS, results)
             except TurnEnd as end:
                 ends.append(end)
 
@@ -354,16 +361,62 @@ class _Tools:
             raise ends[0]
         return output
 
-    def _dump_output(self, tool: FunctionTool, output: Any) -> Any:
-        """A model is shown `str()` of an object, which may leave out some of its fields."""
-        members = output if isinstance(output, list | tuple) and output else [output]
-        if all(isinstance(each, (*_CONTENT, dict)) for each in members):
-            dumped = to_jsonable_python(output, fallback=str)
-            if dumped == output or any(isinstance(each, _CONTENT) for each in members):
-                return dumped
-        if tool.output_json_schema or self._agent.tool_use_behavior != "run_llm_again":
-            return to_jsonable_python(output, fallback=str)
-        return str(output)
+
+class _Results:
+    """The ResultFormat of one tool: its data, and then its text if that is not `str(data)`.
+
+    A model is shown `str()` of an object, which may leave out some of its fields.
+    """
+
+    def __init__(self, tool: FunctionTool, agent: Agent[Any]) -> None:
+        self._has_schema = bool(tool.output_json_schema)
+        self._may_need_data = agent.tool_use_behavior != "run_llm_again" or "programmatic" in (
+            tool.allowed_callers or ()
+        )
+
+    def dump(self, result: Any) -> list[Any]:
+        if self._has_schema or _is_content(result):
+            return [to_jsonable_python(result, fallback=str)]
+        text = str(result)
+        with suppress(ValueError):  # Such as bytes that are not text.
+            if str(data := to_jsonable_python(result, fallback=str)) == text:
+                return [data]
+            if self._may_need_data and isinstance(data, dict | list):
+                return [data, text]
+        return [text]
+
+    def load(self, dumped: list[Any]) -> Any:
+        data, *text = dumped
+        if not text:
+            return data
+        shown = _ShownDict(data) if isinstance(data, dict) else _ShownList(data)
+        shown.text = text[0]
+        return shown
+
+
+class _ShownAsText:
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _ShownDict(_ShownAsText, dict[str, Any]):
+    pass
+
+
+class _ShownList(_ShownAsText, list[Any]):
+    pass
+
+
+def _is_content(result: Any) -> bool:
+    """Whether the SDK gives it to the model as text, images and files."""
+    members = result if isinstance(result, list | tuple) and result else [result]
+    if any(isinstance(each, dict) and "type" not in each for each in members):
+        return False
+    with suppress(ValidationError):
+        return bool(_CONTENT.validate_python(members))
+    return False
 
 
 def _function_of(tool: FunctionTool) -> Callable[..., Any] | None:

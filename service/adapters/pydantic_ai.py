@@ -60,11 +60,11 @@ _GONE = "a2ad_gone"
 """In the metadata of a tool that only stands in for one that the first run had."""
 _ANY_ARGUMENTS = SchemaValidator(core_schema.any_schema())
 _REQUEST_USAGE = TypeAdapter(RequestUsage)
-_TOOL_RESULT: TypeAdapter[tuple[ToolReturn[Any], bool, RunUsage]] = TypeAdapter(
-    tuple[ToolReturn, bool, RunUsage],
-    config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"),
+_RUN_USAGE = TypeAdapter(RunUsage)
+_TOOL_RESULT: TypeAdapter[tuple[ToolReturn[Any], bool]] = TypeAdapter(
+    tuple[ToolReturn, bool], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 )
-"""The result, whether the tool itself made it a ToolReturn, and what agents inside it used."""
+"""The result, and whether the tool itself made it a ToolReturn."""
 
 
 async def run_pydantic_ai(
@@ -221,6 +221,22 @@ class _RecordedModel(WrapperModel):
 # Tools
 
 
+class _Results:
+    """The ResultFormat of this framework."""
+
+    def dump(self, result: Any) -> Any:
+        is_own = isinstance(result, ToolReturn)
+        record = result if is_own else ToolReturn(result), is_own
+        return _TOOL_RESULT.dump_python(record, mode="json", by_alias=True)
+
+    def load(self, dumped: Any) -> Any:
+        result, is_own = _TOOL_RESULT.validate_python(dumped)
+        return result if is_own else result.return_value
+
+
+_RESULTS = _Results()
+
+
 @dataclass
 class _ToolSteps(AbstractCapability[Any]):
     llm: LLMRun
@@ -276,17 +292,14 @@ class _RecordedTools(WrapperToolset[Any]):
             # What it adds to `ctx.usage` must be added by a replay too.
             before, usage = copy.deepcopy(ctx.usage), copy.deepcopy(ctx.usage)
             result = await call(replace(ctx, usage=usage))
-            is_own = isinstance(result, ToolReturn)
-            record = result if is_own else ToolReturn(result), is_own, usage - before
-            return _TOOL_RESULT.dump_python(record, mode="json")
+            return *_RESULTS.dump(result), _RUN_USAGE.dump_python(usage - before, mode="json")
 
         call_id = ctx.tool_call_id or ""
         if tool.tool_def.durable is False:
             return await self.llm.call_tool(name, call_id, call, as_step=False)
-        dumped = await self.llm.call_tool(name, call_id, call_and_dump, as_step=True)
-        result, is_own, used = _TOOL_RESULT.validate_python(dumped)
-        ctx.usage.incr(used)
-        return result if is_own else result.return_value
+        *dumped, used = await self.llm.call_tool(name, call_id, call_and_dump, as_step=True)
+        ctx.usage.incr(_RUN_USAGE.validate_python(used))
+        return _RESULTS.load(dumped)
 
 
 @dataclass
@@ -310,7 +323,7 @@ class _MarkedFunctions(WrapperToolset[Any]):
 
     def _under_policy(self, declared: Tool[Any]) -> Callable[..., Any]:
         async def function(*args: Any, **kwargs: Any) -> Any:
-            return await self.llm.call_function(declared.function, args, kwargs, _SIGNALS)
+            return await self.llm.call_function(declared.function, args, kwargs, _SIGNALS, _RESULTS)
 
         return replace(declared.function_schema, function=function, is_async=True).call
 

@@ -54,6 +54,8 @@ class Policy:
     undo: Callable[[Any], Any] | None = None
     key: Callable[..., Any] | None = None
     limit: Limit | None = None
+    codec: Any = None
+    """For adapters: the runtime's Codec for the result, in place of its annotation's."""
 
     def retries(self, error: Exception) -> bool:
         """Whether this error is worth another try. `Rejected` and `Failed` never are."""

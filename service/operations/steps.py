@@ -63,8 +63,8 @@ class Step:
         self._execution = execution
         self._name = name
         self._old_call = name, partial(format1.fingerprint, args, kwargs)
-        self._result_type = Codec.for_result(function)
         self._policy = policy = policy_of(function)
+        self._result_type: Codec = policy.codec or Codec.for_result(function)
         self._call = function, args, kwargs = without_partials(function, args, kwargs)
         # Now, since what the function closes over may have changed by the time it is awaited.
         secrets = execution.secrets_seen()
@@ -86,9 +86,9 @@ class Step:
         finally:
             if not step.ran:
                 self._write_output_again(step)
-        encoded = step.result()["value"]
+        record = step.result()
         try:
-            return self._result_type.decode(encoded)
+            return self._result_type.from_record(record)
         except Exception as error:
             why = f"The recorded result of {step.operation} does not fit its function's return type"
             self._execution.hold("step result unreadable", why, error)
@@ -137,7 +137,7 @@ class Step:
                 step, operation.key, tries.call(*self._call[1:]), step=True
             )
 
-        encode = partial(self._result_type.encode, what=f"the result of step {self._name!r}")
+        encode = partial(self._result_type.to_record, what=f"the result of step {self._name!r}")
         tries.error = None
         await (tries.once_protected if self._undo else tries.once)(body, encode)
 

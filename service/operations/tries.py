@@ -5,6 +5,7 @@ How far they have got is kept in a JSON object within the operation's record:
     tries    how many have raised or timed out
     due      when the next may start
     value    the result, once there is one
+    shown    what a model is shown of a tool's result, if that cannot be told from `value`
     over     there will be no more, and `last_error` says why
     unsure   a try timed out or was cut off, so it may have had its effect
     cuts     how many were cut off
@@ -48,6 +49,7 @@ Outcome = dict[str, Any]
 
 Operators see its `times` and its error's `summary`. It is empty for a try that was cut off.
 """
+Encode = Callable[[Any], Outcome]
 
 _outer_places: ContextVar[dict[str, TakenPlace]] = ContextVar("a2ad_outer_places")
 """Those of the steps that the running code is inside, by the name of their limit."""
@@ -84,7 +86,7 @@ class Tries:
             return await self._thread.call(self._function, args, kwargs)
         return await self._function(*args, **kwargs)
 
-    async def once(self, body: Callable[[], Awaitable[Any]], encode: Callable[[Any], str]) -> None:
+    async def once(self, body: Callable[[], Awaitable[Any]], encode: Encode) -> None:
         await self._take_room()
         try:
             # With its opening on disk, a step that a crash cuts off keeps its key and arguments.
@@ -126,9 +128,7 @@ class Tries:
         else:
             give_place_back()
 
-    async def _try(
-        self, body: Callable[[], Awaitable[Any]], encode: Callable[[Any], str]
-    ) -> Outcome:
+    async def _try(self, body: Callable[[], Awaitable[Any]], encode: Encode) -> Outcome:
         """One try, with its span and its count."""
         row, step, progress = self._execution.writer.row, self._operation, self.progress
         kind = metrics.STEP if progress is step.data else metrics.UNDO
@@ -150,9 +150,7 @@ class Tries:
                 if span:
                     tracing.note_try(span, ended, error)
 
-    async def _outcome_of(
-        self, body: Callable[[], Awaitable[Any]], encode: Callable[[Any], str]
-    ) -> Outcome:
+    async def _outcome_of(self, body: Callable[[], Awaitable[Any]], encode: Encode) -> Outcome:
         policy = self._policy
         limit = asyncio.timeout(policy.timeout) if policy.timeout is not None else None
         try:
@@ -177,7 +175,7 @@ class Tries:
                 await self._thread.returned()
             return self._failure(error) | {"retry": again, "unsure": timed_out}
         try:
-            return {"value": encode(value)}
+            return encode(value)
         except TypeError as error:
             return self._failure(error) | {"retry": False, "unsure": True}
 
@@ -192,6 +190,8 @@ class Tries:
         self._show(outcome)
         if "value" in outcome:
             progress["value"], self.is_over = outcome["value"], True
+            if "shown" in outcome:
+                progress["shown"] = outcome["shown"]
         elif "error" in outcome:
             self.error = self.error or errors.rebuild(outcome["error"])
             progress["tries"] = failures = progress.get("tries", 0) + 1
@@ -245,9 +245,7 @@ class Tries:
             lost = RuntimeError(f"the store does not take the outcome of this try: {refusal}")
             await self._leave_word(try_id, self._failure(lost) | {"retry": False, "unsure": True})
 
-    async def once_protected(
-        self, body: Callable[[], Awaitable[Any]], encode: Callable[[Any], str]
-    ) -> None:
+    async def once_protected(self, body: Callable[[], Awaitable[Any]], encode: Encode) -> None:
         execution, try_id = self._execution, new_id()
         loop, node = asyncio.get_running_loop(), execution.node
         may_start, finished, recorded = (loop.create_future() for _ in range(3))

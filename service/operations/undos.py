@@ -19,7 +19,7 @@ from ..runtime.values import Codec, digest, load_arguments
 from ..store.payloads import METADATA, CallContext, Operation
 from ..tasks import headers
 from ..telemetry.secrets import ANY_SECRET, current_secrets, in_credentials
-from .tries import LOOK_AGAIN_MS, Tries
+from .tries import LOOK_AGAIN_MS, Encode, Tries
 
 # Time enough for a rolling deploy, at pauses that double. Then earlier steps are undone first.
 _MISSES_IN_ORDER = 8
@@ -95,7 +95,7 @@ class Undo:
         await self._catch_up(tries)
         if "value" not in data and data.get("unsure"):
             args, kwargs = self._load(load_arguments, function, self._plan["arguments"], self._run)
-            encode = Codec.for_result(function).encode
+            encode = Codec.for_result(function).to_record
             await self._try(tries, args, kwargs, lambda value: encode(value, "its result"))
         if "value" in data:
             self._plan["finished_at"] = self._clock.now()
@@ -115,7 +115,7 @@ class Undo:
         tries = Tries(self._execution, step, progress, function, policy_of(function), key)
         step.failure = ""
         await self._catch_up(tries)
-        await self._try(tries, (result,), {}, lambda _: "")
+        await self._try(tries, (result,), {}, lambda _: {"value": ""})
         if "value" in tries.progress:
             step.owed = False
         else:
@@ -126,9 +126,7 @@ class Undo:
         if not await tries.catch_up():
             raise _NotYet(self._clock.now() + LOOK_AGAIN_MS)
 
-    async def _try(
-        self, tries: Tries, args: Any, kwargs: Any, encode: Callable[[Any], str]
-    ) -> None:
+    async def _try(self, tries: Tries, args: Any, kwargs: Any, encode: Encode) -> None:
         while not tries.is_over and tries.progress.get("cuts", 0) < FATAL_CRASHES:
             if (due := tries.progress.get("due", 0)) > self._clock.now():
                 raise _NotYet(due)

@@ -73,6 +73,13 @@ class Codec:
             return self._adapter.validate_json(encoded, by_name=True)[0]
         return json.loads(encoded)
 
+    def to_record(self, value: Any, what: str) -> dict[str, Any]:
+        """The fields that a step's record has for its result."""
+        return {"value": self.encode(value, what)}
+
+    def from_record(self, record: dict[str, Any]) -> Any:
+        return self.decode(record["value"])
+
 
 _RESOLVED = LRUCache[tuple[types.CodeType, int], tuple[Any, Any]](1024)
 

@@ -41,6 +41,16 @@ class PydanticAI:
 
         return Agent(self.model(), name="Shop", tools=tools, instructions=instructions, **options)
 
+    async def run_without_a2ad(self, agent):
+        await agent.run("Go")
+
+    def rich_results(self):
+        from pydantic_ai import BinaryContent, ToolReturn
+
+        picture = BinaryContent(b"\x89PNG\xff", media_type="image/png")
+        own = ToolReturn({"rows": (1, 2)}, content=["Look:", picture], metadata={"hidden": 1})
+        return [picture, ("A", picture), own, {"kind": "tool-return", "big": 2**70}, None]
+
     def run_of(self, context):
         return context.deps
 
@@ -88,6 +98,18 @@ class OpenAIAgents:
             return instructions()
 
         return Agent(name, model=self.model(), tools=[*tools], instructions=instruct, **options)
+
+    async def run_without_a2ad(self, agent):
+        from agents import Runner
+
+        await Runner.run(agent, "Go")
+
+    def rich_results(self):
+        from agents import ToolOutputImage, ToolOutputText
+
+        picture = ToolOutputImage(image_url="data:image/png;base64,AAAA")
+        text = {"type": "text", "text": "B"}
+        return [[picture, ToolOutputText(text="A")], text, (text,), range(3), 7, [], None]
 
     def run_of(self, context):
         return context.context

@@ -5,10 +5,12 @@ import json
 import sys
 import time
 import types
+from collections import Counter
+from dataclasses import dataclass, field
 from datetime import date
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from a2ad import Agent, File, Limit, Rejected, Run, connect, outside_step, step, step_key, testing
 from a2ad.service.adapters import llm
@@ -313,18 +315,109 @@ async def test_a_tool_is_undone_if_the_task_fails(framework, model, start):
     assert await eventually(lambda: undone, 10) == [Order(item="tea", due=date(2030, 1, 2))]
 
 
-async def test_a_tool_whose_result_cannot_be_stored_is_not_called_again(framework, model, start):
-    paid = []
+@step(tries=3, undo=cancel_order)
+def pay():
+    undone.append("paid")
+    return b"receipt"
 
-    @step(tries=3)
-    def pay():
-        paid.append(1)
-        return b"receipt"
 
+async def test_a_tool_whose_result_cannot_be_stored_for_its_undo_is_not_called_again(
+    framework, model, start
+):
+    undone.clear()
     model.says(call("pay"), call("pay"), "Paid.")
     client = await start(framework.served(framework.agent(framework.tool(pay))))
     _, detail = await client.failure("Pay")
-    assert ("needs a return annotation" in detail, paid) == (True, [1])
+    assert ("needs a return annotation" in detail, len(model.requests)) == (True, 1)
+
+
+class Customer(BaseModel):
+    full_name: str = Field(serialization_alias="fullName")
+    pin: str = Field(repr=False, exclude=True)
+
+
+@dataclass
+class Account:
+    owner: str
+    pin: str = field(repr=False)
+
+
+def results_for(framework):
+    accounts = {"accounts": [Account("Ann", "1234")]}
+    common = [Customer(full_name="Ann", pin="1234"), accounts, b"\xff\x00", date(2030, 1, 2)]
+    return [*common, (1, 2), Counter("aab"), {1: None}, *framework.rich_results()]
+
+
+def as_plain_tool(results, calls):
+    def get(at: int):
+        calls.append(at)
+        return results[at]
+
+    return get
+
+
+def as_step(results, calls):
+    return step(tries=2)(as_plain_tool(results, calls))
+
+
+def as_loosely_annotated_step(results, calls):
+    get = as_step(results, calls)
+    get.__annotations__["return"] = dict | object
+    return get
+
+
+@pytest.mark.parametrize("declare", [as_plain_tool, as_step, as_loosely_annotated_step])
+async def test_a_result_reaches_the_model_as_without_a2ad(framework, model, start, declare):
+    framework.api, results, calls = "responses", results_for(framework), []
+    agent = framework.agent(framework.tool(declare(results, calls)))
+    script = [together(*(call("get", at=at) for at in range(len(results)))), "Done."]
+    model.says(*script, *script)
+    await framework.run_without_a2ad(agent)
+    expected = model.requests[-1]["input"]
+    model.requests.clear()
+    await (await start(framework.served(agent))).send("Go")
+    assert (model.requests[-1]["input"], len(calls)) == (expected, 2 * len(results))
+
+
+@step(undo=cancel_order)
+async def open_account():
+    return {"opened": Account("Ann", "1234"), "for": Customer(full_name="Ann", pin="1234")}
+
+
+async def test_so_it_does_after_a_crash_between_the_functions_step_and_the_calls(
+    framework, model, serve, monkeypatch
+):
+    framework.api, results, calls, returned = "responses", results_for(framework), [], []
+    agent = framework.agent(framework.tool(as_step(results, calls)), framework.tool(open_account))
+    gets = (call("get", at=at) for at in range(len(results)))
+    script = together(*gets, call("open_account"))
+    model.says(script, "Done.", script, Reply(status=401))
+    await framework.run_without_a2ad(agent)
+    expected = model.requests[-1]["input"]
+    model.requests.clear()
+    undone.clear()
+    call_function = llm.LLMRun.call_function
+
+    async def call_and_hang(*args):
+        returned.append(await call_function(*args))
+        await asyncio.Event().wait()
+
+    async def all_are_stored():
+        rows = await server.store.operations(task.id)
+        stored = [row for row in rows if row.name in ("get", "open_account") and row.settled_order]
+        return len(stored) == len(returned) == len(results) + 1
+
+    served = framework.served(agent)
+    with monkeypatch.context() as patch:
+        patch.setattr(llm.LLMRun, "call_function", call_and_hang)
+        async with connect((server := await serve(served)).url) as client:
+            task = await client.send("Go", wait=False)
+        await eventually(all_are_stored, 10)
+        await crash(server)
+    await serve(served)
+    opened = {"opened": {"owner": "Ann", "pin": "1234"}, "for": {"fullName": "Ann"}}
+    assert await eventually(lambda: undone, 10) == [opened]
+    assert (model.requests[-1]["input"], len(calls)) == (expected, 2 * len(results))
 
 
 # Waiting inside a tool

@@ -137,24 +137,19 @@ class Account:
     pin: str = field(repr=False)
 
 
-async def test_results_reach_the_model_as_without_a2ad(sdk, model, start):
-    framework = OpenAIAgents("responses")
-    picture = sdk.ToolOutputImage(image_url="data:image/png;base64,AAAA")
-    results = [Account("Ann", "1234"), [picture, sdk.ToolOutputText(text="A")], {"a": (1,)}, 7, []]
-    results += [{"type": "text", "text": "B"}, None]
+async def test_a_result_that_may_be_the_output_keeps_its_data_from_the_model(
+    framework, sdk, model, start
+):
+    def look():
+        return Account("Ann", "1234")
 
-    @sdk.function_tool
-    def get(at: int):
-        return results[at]
-
-    script = [*(call("get", at=at) for at in range(len(results))), "Done."]
-    model.says(*script)
-    await sdk.Runner.run(framework.agent(get), "Go")
-    plain = model.requests[-1]["input"]
-    model.requests.clear()
-    model.says(*script)
-    await (await start(Agent.from_openai_agents(framework.agent(get)))).send("Go")
-    assert model.requests[-1]["input"] == plain
+    tools = framework.tool(look), sdk.function_tool(look, name_override="give")
+    stop = sdk.StopAtTools(stop_at_tool_names=["give"])
+    for output_type, output in [(Account, {"owner": "Ann", "pin": "1234"}), (None, str(look()))]:
+        model.says(call("look"), call("give"))
+        agent = framework.agent(*tools, tool_use_behavior=stop, output_type=output_type)
+        task = await (await start(Agent.from_openai_agents(agent))).send("Go")
+        assert (model.heard("tool"), task.data or task.text) == ([str(look())], output)
 
 
 async def test_its_own_retries_and_timeouts_replay(framework, sdk, model, start):

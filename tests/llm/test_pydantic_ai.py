@@ -1,6 +1,6 @@
 """What only pydantic-ai has. A replay follows each step."""
 
-import json
+from dataclasses import dataclass
 
 import pytest
 
@@ -82,23 +82,21 @@ async def test_the_artifact_has_what_the_validator_let_through(framework, ai, mo
     assert (await client.get(await client.send("Hi"))).text == "GOOD DAY."
 
 
-async def test_rich_results_reach_the_model_as_without_a2ad(framework, ai, model, start):
-    picture = ai.BinaryContent(b"\x89PNG\xff", media_type="image/png")
-    results = [
-        picture,
-        ai.ToolReturn({"rows": (1, 2)}, content=["Look:", picture], metadata={"hidden": 1}),
-        {"kind": "tool-return", "big": 2**70},
-        None,
-    ]
-    agent = framework.agent(ai.Tool(lambda at: results[at], name="get"))
-    script = [*(call("get", at=at) for at in range(len(results))), "Done."]
-    model.says(*script)
-    await agent.run("Go")
-    plain = json.dumps(model.requests[-1]["messages"])
-    model.requests.clear()
-    model.says(*script)
-    await (await start(Agent.from_pydantic_ai(agent))).send("Go")
-    assert json.dumps(model.requests[-1]["messages"]) == plain
+async def test_a_wrapper_toolset_gets_a_steps_very_result(framework, ai, model, start):
+    @dataclass
+    class Card:
+        number: str = "4000 1234"
+
+    class Masked(ai.WrapperToolset):
+        async def call_tool(self, *args):
+            return (await super().call_tool(*args)).number[-4:]
+
+    model.says(call("get"), "Done.")
+    tools = ai.FunctionToolset([ai.Tool(step(lambda: Card()), name="get")])
+    await (await start(Agent.from_pydantic_ai(framework.agent(toolsets=[Masked(tools)])))).send(
+        "Go"
+    )
+    assert model.heard("tool") == ["1234"]
 
 
 @pytest.mark.parametrize("kind", ["prefixed", "dynamic"])
