@@ -18,6 +18,7 @@ from a2ad.generated import a2a_pb2 as pb
 from . import forks
 from .adapters import upstream
 from .adapters.configured import open_agents
+from .admin.unserved import UnservedTasks
 from .api.agent import Agent, say_how_to_serve
 from .auth.guard import Guard
 from .auth.operators import Operators
@@ -34,7 +35,7 @@ from .runtime.reporter import Reporter
 from .runtime.scheduler import Scheduler, shutting_down
 from .runtime.watcher import Watcher
 from .settings import Settings
-from .store import store_at
+from .store import is_postgres, store_at
 from .store.contract import Store
 from .tasks import exits
 from .tasks.committer import Committer
@@ -116,6 +117,9 @@ class Server:
                 parts.enter_context(forks.withhold_port(self.metrics_port))
             await store.open(serving=True)
             parts.push_async_callback(store.close)
+            is_shared = is_postgres(settings.store)
+            self._unserved = UnservedTasks(store, self.agents, is_shared=is_shared)
+            await self._unserved.refuse_rename()
             await guard.start()
             parts.push_async_callback(guard.close)
 
@@ -229,7 +233,7 @@ class Server:
         await self.scheduler.read_paused()
         reporter = Reporter(self.store, self.scheduler, self.addresses.public()[0])
         parts = (self.committer, self.scheduler, self.watcher, self.sweeper, reporter)
-        self._loops = [asyncio.create_task(part.run()) for part in parts]
+        self._loops = [asyncio.create_task(part.run()) for part in (*parts, self._unserved)]
 
     async def _drain(self, grace: float) -> None:
         """Refuse new messages, let go of every task, and end the streams that are left."""

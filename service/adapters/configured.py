@@ -50,7 +50,7 @@ async def open_agents(
                 agent = targets[tenant]
                 if agent in agents:  # It is served under another name too.
                     agent = copy.copy(agent)
-            agent.tenant = check_tenant(tenant)
+            agent.tenant, agent.has_given_tenant = check_tenant(tenant), True
         agents.append(agent)
     return agents
 

@@ -39,7 +39,7 @@ class Agent:
     """Holds skills. Its card is derived from them and from the server's settings.
 
     `tenant` names the agent in URLs and in the store, and defaults to `name` in lower case with
-    hyphens. Set it before renaming an agent, or its stored tasks are no longer its own.
+    hyphens. An agent that is renamed keeps its stored tasks by keeping its tenant.
     `provider` is an organisation and its URL. A task that has come through `max_hops`
     delegations may not delegate again.
 
@@ -71,6 +71,7 @@ class Agent:
         self.version = version
         from_name = "-".join(re.findall(r"\w+", name.lower()))[:64]
         self.tenant = check_tenant(tenant or from_name or "agent")
+        self.has_given_tenant = bool(tenant)
         self.provider = provider
         self.documentation_url = documentation_url
         self.icon_url = icon_url
@@ -82,6 +83,8 @@ class Agent:
         self.peers: dict[str, Connection] = {}
         self.remote_skills: dict[str, Skill] | None = None
         """Those of an upstream, which picks among them itself."""
+        self.needs_authentication = False
+        """Whether it is hosted, and its own card says that callers must have credentials."""
         self.card_revision = 0
         """Raised by whoever changes what the card says while the agent is served."""
         self.secret_headers = header_names(secret_headers, "secret_headers")
