@@ -27,6 +27,14 @@ def attributes_of(card: pb.AgentCard) -> dict[str, Any]:
     }
 
 
+def needs_authentication(card: pb.AgentCard) -> bool:
+    """An empty requirement lets anyone in. Many cards name a scheme and no requirement."""
+    stated = [card.security_requirements, *(each.security_requirements for each in card.skills)]
+    if not any(stated):
+        return bool(card.security_schemes)
+    return any(options and all(each.schemes for each in options) for options in stated)
+
+
 def skills_of(card: pb.AgentCard, tenant: str, **options: Any) -> dict[str, Skill]:
     """At least one. `options` are the fields of Skill that a card does not give."""
     skills: dict[str, Skill] = {}

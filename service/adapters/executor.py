@@ -43,6 +43,7 @@ def agent_for(
         raise TypeError(f"from_executor takes an AgentExecutor instance first, not {executor!r}")
     read = _read_card(card)
     agent = kind(**cards.attributes_of(read), **agent_options)
+    agent.needs_authentication = cards.needs_authentication(read)
     hosted = HostedExecutor(executor, share_contexts)
     options = {"function": hosted.take_turn, "on_idle_cancel": hosted.cancel, **skill_options}
     for skill in cards.skills_of(read, agent.tenant, **options).values():

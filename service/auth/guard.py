@@ -66,6 +66,11 @@ class Guard:
         self._policy: FromFiles[Policy] = FromFiles("access lists", [settings.config], read)
         for agent in agents.values():
             self._check_skills(agent)
+            if agent.needs_authentication and not (self._sources or settings.allow_anonymous):
+                raise SetupError(
+                    f"the card of {agent.name} asks for credentials, and nothing here would check "
+                    f"them: add {_WAYS}, or else --allow-anonymous"
+                )
         self._lets_anyone_in = settings.allow_anonymous or not self._sources
         self._exposed = settings.allow_anonymous or bool(
             settings.public_url or settings.public_grpc_url
