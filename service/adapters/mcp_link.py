@@ -7,14 +7,15 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import anyio
 import httpx2
-from mcp import Client, StdioServerParameters, stdio_client
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
@@ -43,11 +44,72 @@ log = logging.getLogger("a2ad.adapters")
 # A command such as `npx` or `uvx` may have to download the server first.
 _SECONDS_TO_START = 120
 _SECONDS_TO_COME_BACK = 30
+_SECONDS_TO_CLOSE = 10
 _LONGEST_PAUSE = 5
+_SECONDS_BETWEEN_PINGS = 30
+# Long, since a server that runs a tool on its only thread answers no ping meanwhile.
+_LONGEST_SILENCE = 600
 # Only what is surely a reply's own id counts: servers also print logs and data among their replies.
 _VERSION, _ID = r'"jsonrpc": ?"2\.0"', r'"id": ?(\d{1,18})'
 _REPLY_START = re.compile(rf"\{{(?=.*{_VERSION})(?:{_VERSION}, ?)?{_ID},")
 _REPLY_END = re.compile(rf"{_VERSION}, ?{_ID}\}}\s*$")
+
+
+class _Liveness:
+    """Tells a server that hangs from a tool that is slow, whose server still answers pings."""
+
+    def __init__(self, longest_silence: float) -> None:
+        self._longest_silence = longest_silence
+        self._calls = 0
+        self._silent_since: float | None = None
+        """None while nothing is expected. A call that is given up on leaves it as it is."""
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        self._calls += 1
+        self._silent_since = self._silent_since or time.monotonic()
+        with self._expecting_reply():
+            try:
+                yield
+            finally:
+                self._calls -= 1
+
+    @contextmanager
+    def _expecting_reply(self) -> Iterator[None]:
+        """An error is a reply too, such as that the latest versions of MCP have no ping."""
+        try:
+            yield
+        except (ConnectionClosedError, SessionNotFoundError):
+            raise
+        except Exception:
+            self.note_life()
+            raise
+        self.note_life()
+
+    def note_life(self) -> None:
+        self._silent_since = time.monotonic() if self._calls else None
+
+    async def watch(self, client: Client, lost: asyncio.Event) -> str:
+        """Returns, with the cause, once the connection is lost or the server has hung."""
+        self._silent_since, ping = None, None
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(lost.wait(), _SECONDS_BETWEEN_PINGS)
+                    return "it closed the connection"
+                if self._silent_since is None:
+                    continue
+                if time.monotonic() - self._silent_since > self._longest_silence:
+                    return f"it has answered nothing for {self._longest_silence:g} s"
+                if ping is None or ping.done():
+                    ping = asyncio.create_task(self._ping(client))
+        finally:
+            if ping:
+                ping.cancel()
+
+    async def _ping(self, client: Client) -> None:
+        with suppress(MCPError, ValueError), self._expecting_reply():
+            await client.session.send_ping()
 
 
 class MCPLink:
@@ -57,6 +119,7 @@ class MCPLink:
         self._client: Client | None = None
         self._up = asyncio.Event()
         self._lost = asyncio.Event()
+        self._liveness = _Liveness(max(_LONGEST_SILENCE, settings.mcp_timeout or 0))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Client]:
@@ -72,10 +135,15 @@ class MCPLink:
     async def call(
         self, tool: str, arguments: dict[str, Any], on_progress: ProgressFnT
     ) -> CallToolResult:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            self._liveness.note_life()
+            await on_progress(progress, total, message)
+
         for _ in range(2):
             client = await self._connected()
             try:
-                return await client.call_tool(tool, arguments, progress_callback=on_progress)
+                with self._liveness.calling():
+                    return await client.call_tool(tool, arguments, progress_callback=report)
             except SessionNotFoundError:
                 # The server has restarted and refused the call, so it is safe to repeat.
                 self._drop(client)
@@ -102,21 +170,24 @@ class MCPLink:
         # One task makes and ends each connection, as the SDK's cancel scopes demand.
         pauses, loop = Backoff(_LONGEST_PAUSE), asyncio.get_running_loop()
         while True:
-            began, cause = loop.time(), "it closed the connection"
+            began, cause = loop.time(), ""
             self._lost.clear()
             try:
                 async with (
-                    asyncio.timeout(_SECONDS_TO_START) as start,
+                    asyncio.timeout(_SECONDS_TO_START) as limit,
                     Client(self._transport()) as client,
                 ):
-                    start.reschedule(None)
+                    limit.reschedule(None)
                     self._client = client
                     self._up.set()
                     if not first.done():
                         first.set_result(client)
-                    await self._lost.wait()
+                    cause = await self._liveness.watch(client, self._lost)
+                    self._drop(client)
+                    # A server that hangs does not answer the end of its session either.
+                    limit.reschedule(loop.time() + _SECONDS_TO_CLOSE)
             except Exception as error:
-                cause = describe(error)
+                cause = cause or describe(error)
             self._drop(self._client)
             if not first.done():
                 first.set_exception(SetupError(f"--mcp: the server did not start: {cause}"))

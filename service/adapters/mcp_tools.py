@@ -42,7 +42,7 @@ async def agent_of(settings: MCPSettings, folder: Path | None) -> AsyncIterator[
         )
         for tool in _allowed(await _all_tools(client), settings.mcp_tools):
             try:
-                agent.add(_skill_for(tool, link))
+                agent.add(_skill_for(tool, link, settings.mcp_timeout))
             except (ValueError, jsonschema_rs.ReferencingError) as error:
                 problem = f"the schema of tool {quoted(tool.name)} is unusable"
                 problem += f" ({str(error).splitlines()[0]})"
@@ -117,7 +117,7 @@ def _is_string(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "string"
 
 
-def _skill_for(tool: types.Tool, link: MCPLink) -> Skill:
+def _skill_for(tool: types.Tool, link: MCPLink, timeout: float | None) -> Skill:
     validator = jsonschema_rs.validator_for(tool.input_schema, offline=True, mask="the value")
     return ToolSkill(
         function=partial(_call_tool, link, tool.name),
@@ -130,6 +130,7 @@ def _skill_for(tool: types.Tool, link: MCPLink) -> Skill:
         input_schema=tool.input_schema,
         output_schema=tool.output_schema,
         validator=validator,
+        timeout=timeout,
     )
 
 

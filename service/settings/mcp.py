@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, SecretStr, model_validator
 
-from .types import CommaList
+from .types import CommaList, Duration, check_options_need
 
 
 class MCPSettings(BaseModel):
@@ -16,9 +16,11 @@ class MCPSettings(BaseModel):
         [], description="Names of the environment variables to pass on to the MCP command."
     )
     mcp_token: SecretStr | None = Field(None, description="A bearer token for the MCP URL.")
+    mcp_timeout: Duration | None = Field(
+        None, gt=0, description="Fail and cancel a call of an MCP tool that takes longer."
+    )
 
     @model_validator(mode="after")
     def _have_a_server(self) -> Self:
-        if not self.mcp and (self.mcp_tools or self.mcp_env or self.mcp_token):
-            raise ValueError("--mcp-tools, --mcp-env and --mcp-token need --mcp")
+        check_options_need(self, MCPSettings, "mcp")
         return self

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
-from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import NoDecode
 
@@ -67,3 +67,10 @@ Size = Annotated[int, Field(gt=0), BeforeValidator(TypeAdapter(ByteSize).validat
 
 CommaList = Annotated[list[T], NoDecode, BeforeValidator(split_commas)]
 """A flag that may be repeated, or a variable with commas."""
+
+
+def check_options_need(settings: object, group: type[BaseModel], main: str) -> None:
+    """The other settings of `group` are options of `main`, and mean nothing without it."""
+    for name in group.model_fields:
+        if getattr(settings, name) and not getattr(settings, main):
+            raise ValueError(f"--{name.replace('_', '-')} needs --{main}")

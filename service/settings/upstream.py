@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, SecretStr, model_validator
 
-from .types import Duration
+from .types import Duration, check_options_need
 
 
 class UpstreamSettings(BaseModel):
@@ -22,7 +22,5 @@ class UpstreamSettings(BaseModel):
 
     @model_validator(mode="after")
     def _have_an_upstream(self) -> Self:
-        options = (name for name in UpstreamSettings.model_fields if getattr(self, name))
-        if not self.upstream and (name := next(options, None)):
-            raise ValueError(f"--{name.replace('_', '-')} needs --upstream")
+        check_options_need(self, UpstreamSettings, "upstream")
         return self

@@ -190,7 +190,7 @@ async def test_a_server_at_a_url_may_restart(store, tmp_path, version):
         ({"mcp": COMMAND, "mcp_tools": "ad"}, "no tool ad; there are add, "),
         ({"mcp": COMMAND, "mcp_env": "KEY=hunter2"}, "takes names, and KEY is not set$"),
         ({"mcp": COMMAND, "mcp_token": "t"}, "is for a URL"),
-        ({"mcp_tools": "add"}, "need --mcp"),
+        ({"mcp_tools": "add"}, "--mcp-tools needs --mcp"),
     ],
 )
 async def test_mistakes_in_the_set_up(store, settings, problem):
