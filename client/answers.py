@@ -17,6 +17,7 @@ from .errors import InvalidResult
 from .events import Chunk, Event
 from .task import Task, has_text_or_data
 
+OUTPUT_LOST = "the stream broke, and the agent did not store the output that was missed"
 _LONGEST_TOKEN = 8
 
 
@@ -46,6 +47,10 @@ def _last_of(messages: Iterable[pb.Message]) -> pb.Message | None:
     if _are_tokens(texts):
         return _as_one(said)
     return _as_one([m for m in said if m.message_id == last.message_id != ""] or [last])
+
+
+def _ends_in_pieces(said: Sequence[pb.Message]) -> bool:
+    return bool(said) and _last_of(said) != said[-1]
 
 
 def _are_tokens(texts: Sequence[str]) -> bool:
@@ -121,14 +126,18 @@ class ForeignAssembly(Assembly):
         has_output = task.artifacts or task.status.message.parts or self._said
         return task.status.state == COMPLETED and not (has_output or self.from_snapshot)
 
+    @property
+    def speaks_in_pieces(self) -> bool:
+        """Whether its latest messages may be pieces of an answer, and not whole notes."""
+        return bool(self._pieces) or _ends_in_pieces(self._said[-3:])
+
     def disconnect(self, broken: bool) -> None:
         """The connection has ended, so events may be missed from here on."""
         self._unbroken.clear()
         if broken:
             self._has_gap = True
             self._cut_short |= self._unfinished
-            was_in_pieces = self._said and _last_of(self._said) != self._said[-1]
-            self._missed_pieces |= bool(self._pieces or was_in_pieces)
+            self._missed_pieces |= bool(self._pieces) or _ends_in_pieces(self._said)
             if self._pieces:
                 self._notes += [each.parts for each in self._said[: -len(self._pieces)]]
             self._said, self._pieces, self._ends_on_message = [], [], False
@@ -148,8 +157,7 @@ class ForeignAssembly(Assembly):
         if message := self._fullest(stored):
             fill_closing_message(task, message)
         if is_partial and task.status.state == COMPLETED:
-            problem = "the stream broke, and the agent did not store the output that was missed"
-            raise InvalidResult(problem, Task(task))
+            raise InvalidResult(OUTPUT_LOST, Task(task))
 
     @property
     def _is_under_way(self) -> bool:

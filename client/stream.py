@@ -73,6 +73,17 @@ class TaskStream:
         """The last event of this connection as the agent sent it, with its metadata."""
         return self._latest
 
+    @property
+    def may_not_be_stored(self) -> bool:
+        """Whether the agent may forget what it streams. a2ad streams only what it has stored."""
+        has_cursor = self._progress.last_event_id and self._has_cursors()
+        return self._foreign is not None and not has_cursor
+
+    @property
+    def speaks_in_pieces(self) -> bool:
+        """Whether another server seems to be streaming its answer as messages."""
+        return self._foreign is not None and self._foreign.speaks_in_pieces
+
     def __aiter__(self) -> AsyncGenerator[Event, None]:
         return self._events
 

@@ -21,6 +21,7 @@ from a2ad.client import (
     Chunk,
     Client,
     Event,
+    InvalidResult,
     State,
     Task,
     TaskError,
@@ -28,6 +29,7 @@ from a2ad.client import (
     TaskStream,
     Unreachable,
 )
+from a2ad.client.answers import OUTPUT_LOST
 from a2ad.client.credentials import bearer
 from a2ad.client.requests import fill_message
 from a2ad.client.retry import Retry
@@ -74,6 +76,9 @@ _GIVE_UP_CANCELLING_MS = 24 * 3_600_000
 _DOUBTFUL = (errors.Unavailable, errors.InternalError, errors.InvalidAgentResponse)
 _NAMES_CONTEXT = re.compile(r"context(?![ _-]?(length|window))", re.IGNORECASE)  # Not a model's.
 _NOT_TAKEN = (Unreachable, errors.ResourceExhausted)
+# Recorded so that, after a break, the client looks for the answer that those messages began.
+_STREAMS_MESSAGES = "streams messages"
+_LONGEST_BEGINNING = 32
 _ANSWER_IN_DOUBT = (
     "The last answer may not have arrived. If it is for this question, send it again."
 )
@@ -81,6 +86,16 @@ _ANSWER_IN_DOUBT = (
 
 class InDoubt(errors.Unavailable):
     """A first message may have arrived, and there is no way to learn what became of it."""
+
+
+class Streamed(TypedDict):
+    """Enough of an artifact to know it again."""
+
+    length: int
+    beginning: str
+    """The digest of so many characters."""
+    grows: bool
+    """Whether chunks were appended. If so, an artifact that begins otherwise has lost some."""
 
 
 class Child(TypedDict):
@@ -103,6 +118,8 @@ class Child(TypedDict):
     """Begins the ids that its artifacts have in the parent, if they are passed on."""
     headers: NotRequired[dict[str, str]]
     """The caller's that are passed on, since an agent may route even a cancel by them."""
+    streamed: NotRequired[dict[str, Streamed]]
+    """By id, the artifacts that it has streamed and may not have stored."""
     sent_at: NotRequired[int]
     answer_in_flight: NotRequired[str]
     """The id of an answer that may have arrived."""
@@ -229,6 +246,8 @@ class Delegation:
         if ancestors := [*context.ancestors, *own]:
             self._headers[ANCESTORS] = ",".join(ancestors)
         self._mirrored: dict[str, Chunks] = {}
+        self._from_before: dict[str, Streamed] = {}
+        """What the child streamed before it was found again, of which the client knows nothing."""
         self._id_is_unsaved = False
         self._may_have_arrived = self._is_recorded
         """Whether an earlier try has sent the message, which a later refusal does not rule out."""
@@ -316,6 +335,7 @@ class Delegation:
             # What has been passed on is known from what is committed.
             await self._execution.journal.committed()
             self._mirrored.clear()
+            self._from_before = dict(child.get("streamed", {}))
             await self._settle_doubt(peer)
         if child["task_id"]:
             task = await self._read(peer.client.watch(self._known_task(), headers=self._headers))
@@ -323,22 +343,54 @@ class Delegation:
             task = await self._start(peer)
         while not task.done:
             task = await self._relay_question(peer, task)
+        if task.state is State.COMPLETED and not _has_all(task, self._from_before):
+            raise InvalidResult(OUTPUT_LOST, task)
         if output := task.closing_output:
             await self._mirror(Chunk(output.id, output.name, output.parts, False, True))
         return task
 
     def _known_task(self) -> Task:
-        return Task(pb.Task(id=self._child["task_id"]), self._options.get("skill"))
+        known = pb.Task(id=self._child["task_id"])
+        if self._operation.data.get(_STREAMS_MESSAGES):
+            known.history.add(role=pb.ROLE_AGENT)
+        return Task(known, self._options.get("skill"))
 
     async def _read(self, stream: TaskStream, first: Event | None = None) -> Task:
         async with stream:
             if stream.task.proto.status.state not in AT_REST:
                 self._execution.set_activity(self._invocation, Activity.FOLLOWING)
             if first:
+                self._note_streamed(first, stream)
                 await self._mirror(first, stream)
             async for event in stream:
+                self._note_streamed(event, stream)
                 await self._mirror(event, stream)
             return await stream.result()
+
+    def _note_streamed(self, event: Event, stream: TaskStream) -> None:
+        """Enough for a later run to tell whether the agent has kept what this one was sent."""
+        if not (self._child["task_id"] and stream.may_not_be_stored):
+            return
+        if isinstance(event, Chunk):
+            self._note_chunk(event, stream.latest)
+        elif _STREAMS_MESSAGES not in self._operation.data and stream.speaks_in_pieces:
+            self._operation.data[_STREAMS_MESSAGES] = True
+            self._save()
+
+    def _note_chunk(self, chunk: Chunk, sent: pb.StreamResponse | None) -> None:
+        streamed = self._child.setdefault("streamed", {})
+        update = sent.artifact_update if sent and sent.HasField("artifact_update") else None
+        known = streamed.get(chunk.id)
+        if chunk.parts and (not known or (update and not update.append)):
+            text = chunk.text.strip()[:_LONGEST_BEGINNING]
+            streamed[chunk.id] = Streamed(length=len(text), beginning=digest(text), grows=False)
+            self._from_before.pop(chunk.id, None)
+            # Some servers replace the whole artifact with each token.
+            if streamed[chunk.id] != known:
+                self._save()
+        elif chunk.parts and update and known and not known["grows"]:
+            known["grows"] = True
+            self._save()
 
     async def _mirror(self, event: Event, stream: TaskStream | None = None) -> None:
         """Passes on parts and names only: ids, and the metadata that may hold them, stay behind."""
@@ -532,6 +584,16 @@ class Delegation:
         self._child["answers"] += 1
         self._child["refusal"] = refusal
         self._save()
+
+
+def _has_all(task: Task, streamed: dict[str, Streamed]) -> bool:
+    """Some servers store an artifact under another id, or as the closing message."""
+    texts = {each.id: each.text.strip() for each in task.outputs if each.parts}
+    return all(
+        (artifact_id in texts and not seen["grows"])
+        or any(digest(text[: seen["length"]]) == seen["beginning"] for text in texts.values())
+        for artifact_id, seen in streamed.items()
+    )
 
 
 # Cancelling

@@ -46,8 +46,6 @@ _REFUSALS = (
     errors.RequestTooLarge,
 )
 _WAITING = "The agent is not available just now. This task waits for it."
-# Recorded so that, after a break, the client looks for the answer that those messages began.
-_STREAMS_MESSAGES = "streams messages"
 _SHORTEST_PAUSE_FOR_AUTH_MS = 2000
 _EARLIER_TASKS_TO_ASK = 10
 
@@ -179,11 +177,13 @@ class Forwarding(Delegation):
 
     def _known_task(self) -> Task:
         """With the output so far, so that the client yields only the rest."""
-        known = pb.Task(id=self._child["task_id"], artifacts=self._execution.task.artifacts)
-        self._artifact_ids = {artifact.artifact_id for artifact in known.artifacts}
-        if self._operation.data.get(_STREAMS_MESSAGES):
-            known.history.add(role=pb.ROLE_AGENT)
-        return Task(known)
+        known = super()._known_task()
+        known.proto.artifacts.extend(self._execution.task.artifacts)
+        self._artifact_ids = {artifact.artifact_id for artifact in known.proto.artifacts}
+        return known
+
+    def _note_chunk(self, chunk: Chunk, sent: pb.StreamResponse | None) -> None:
+        """The task's own artifacts are the record."""
 
     async def _mirror(self, event: Event, stream: TaskStream | None = None) -> None:
         # A closing message goes with the outcome. So does a direct reply, which comes only once.
@@ -226,9 +226,6 @@ class Forwarding(Delegation):
         update, is_new = pb.TaskStatusUpdateEvent(status=status.proto), False
         if sent and (sent.HasField("message") or sent.status_update.status.state == state):
             self._passed_on, is_new = sent, True
-            if sent.HasField("message") and _STREAMS_MESSAGES not in self._operation.data:
-                self._operation.data[_STREAMS_MESSAGES] = True
-                self._save()
             update.metadata.CopyFrom(sent.status_update.metadata)
         elif task.metadata != execution.task.metadata:
             update.metadata.CopyFrom(task.metadata)
