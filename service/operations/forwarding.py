@@ -17,6 +17,7 @@ from a2ad.core.extensions import QUESTION_ID
 from a2ad.core.ids import new_id, now_ms
 from a2ad.core.lifecycle import AT_REST, AUTH_REQUIRED, COMPLETED, FAILED, PARKED, STATES, WORKING
 from a2ad.core.parts import to_parts
+from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
 
 from ..api import foreign_events
@@ -139,16 +140,20 @@ class Forwarding(Delegation):
         return peer.terms.dedupe_window(named_skill(self._request))
 
     async def _start(self, peer: Peer) -> Task:
-        data, message = self._operation.data, self._request.message
+        message = self._request.message
         if not self._dedupe_window(peer):
             # There is one try, and a proxy's 503 does not say whether the message has arrived.
             await self._peers.check(self._execution.writer.row.agent, UPSTREAM)
-        # Recorded, since a message that is sent again is a repeat only if it is the very same.
-        if self._references and "references" not in data:
-            found = [await self._details_of(each) for each in dict.fromkeys(self._references)]
-            data["references"] = [each["child"] for each in found if each.get("child")]
-        message.reference_task_ids[:] = data.get("references", ())
+        message.reference_task_ids[:] = await self._children_of(self._references, "references")
         return await super()._start(peer)
+
+    async def _children_of(self, task_ids: list[str], key: str) -> list[str]:
+        """Recorded, since a message that is sent again is a repeat only if it is the very same."""
+        data = self._operation.data
+        if task_ids and key not in data:
+            found = [await self._details_of(each) for each in dict.fromkeys(task_ids)]
+            data[key] = [each["child"] for each in found if each.get("child")]
+        return list(data.get(key, ()))
 
     async def _details_of(self, task_id: str) -> dict[str, str]:
         """Of the forwarding of one of the caller's own tasks; empty for any other id."""
@@ -265,9 +270,10 @@ class Forwarding(Delegation):
             self._invocation.wake_at = 0
             if look:
                 look.cancel()
-        self._note, answer = [], question.answered_with
+        self._note, answer = [], copy_of(question.answered_with)
         answer.ClearField("context_id")
-        answer.ClearField("reference_task_ids")
+        references, key = answer.reference_task_ids, f"references {self._child['answers']}"
+        references[:] = await self._children_of(references[:], key)
         if QUESTION_ID in answer.metadata:
             del answer.metadata[QUESTION_ID]
         return answer

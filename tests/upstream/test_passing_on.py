@@ -202,6 +202,17 @@ async def test_a_question_and_its_answer_keep_their_metadata(front, scripted):
     assert asked.context_id not in str(answer)
 
 
+async def test_an_answer_may_refer_to_earlier_tasks(front, scripted):
+    asking = task(status=said("INPUT_REQUIRED", "Which?"))
+    replies = done(id="earlier"), asking, asking, done()
+    upstream = await scripted(*(events({"task": each}) for each in replies))
+    client = await front(upstream.url)
+    earlier, asked = await client.send("draw"), await client.send("edit")
+    await eventually(lambda: not client.server.scheduler.running(asked.id))
+    await client.send("This", task=asked, references=[earlier, "unknown"])
+    assert sent(upstream)["message"]["referenceTaskIds"] == ["earlier"]
+
+
 async def test_a_credential_is_passed_on_and_not_kept_in_the_history(front, worker):
     client = await front(worker.url)
     asked = await client.send("login")
