@@ -4,7 +4,7 @@ import pytest
 
 from a2ad import Agent, InputRequired, Run, connect
 from a2ad.core.errors import SetupError
-from tests.support.durable import store
+from tests.support.durable import on_postgres, store
 from tests.support.servers import crash
 from tests.support.waiting import eventually
 
@@ -24,6 +24,10 @@ def agent_called(name, skill="greet", **options):
     return agent
 
 
+async def has_reported(server):
+    return all(node.about for node in await server.store.upkeep.nodes())
+
+
 @pytest.fixture
 async def greeter(serve):
     """A server with one task that asks."""
@@ -39,6 +43,13 @@ async def test_a_rename_that_would_leave_tasks_behind_stops_the_start(greeter, s
         await serve(agent_called("Welcomer"))
     async with connect((await serve(agent_called("Welcomer", tenant="greeter"))).url) as client:
         assert (await client.send("Ada", task=greeter.task)).text == "Hello, Ada"
+
+
+@on_postgres
+async def test_so_it_does_on_postgresql(greeter, serve):
+    await greeter.stop()
+    with pytest.raises(SetupError, match=f"{UNSERVED}.*give it tenant='welcomer'"):
+        await serve(agent_called("Welcomer"))
 
 
 @pytest.mark.parametrize("way_on", ["pause", "abort"])
@@ -61,6 +72,7 @@ async def test_agents_with_the_same_skill_share_postgresql(
     first = await serve(agent_called("Greeter"), store=postgres_url)
     async with connect(first.url) as client:
         await client.send("Hi")
+    await eventually(lambda: has_reported(first))
     await serve(agent_called("Welcomer"), store=postgres_url)
     assert UNSERVED not in caplog.text
     await first.stop()
