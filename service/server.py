@@ -143,7 +143,7 @@ class Server:
 
             for agent in self.agents.values():
                 await parts.enter_async_context(agent.open_resources())
-            await parts.enter_async_context(upstream.following_cards(self.agents.values()))
+            await parts.enter_async_context(upstream.following_cards(self.agents.values(), store))
             if not self.loop_restarts:
                 exits.contain(asyncio.get_running_loop())
             parts.callback(Watchdog().close)

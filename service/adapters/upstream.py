@@ -25,6 +25,8 @@ from ..api.headers import names_a_credential
 from ..api.run import Run, operations_of, request_of
 from ..api.skill import Skill
 from ..operations.forwarding import UPSTREAM
+from ..runtime.values import digest
+from ..store.contract import Store, StoreUnavailable
 from . import cards
 from .contexts import private_context_id
 
@@ -77,9 +79,9 @@ def agent_for(
 
 
 @asynccontextmanager
-async def following_cards(agents: Iterable[Agent]) -> AsyncIterator[None]:
+async def following_cards(agents: Iterable[Agent], store: Store) -> AsyncIterator[None]:
     """Upstreams get a moment, all at once, to send their cards. One that is down stops nothing."""
-    followers = [CardFollower(agent) for agent in agents if agent.remote_skills is not None]
+    followers = [CardFollower(agent, store) for agent in agents if agent.remote_skills is not None]
     tasks = [asyncio.create_task(follower.follow()) for follower in followers]
     try:
         with suppress(TimeoutError):
@@ -155,20 +157,32 @@ class SameHostReader(CardReader):
 
 
 class CardFollower:
-    """Keeps an agent's card in step with its upstream's. The last good one stays in force."""
+    """Keeps an agent's card in step with its upstream's. The last good one stays in force.
 
-    def __init__(self, agent: Agent) -> None:
+    That is stored too, for a server that starts while the upstream is down.
+    """
+
+    def __init__(self, agent: Agent, store: Store) -> None:
         self.has_tried = asyncio.Event()
         self._agent = agent
+        self._store = store
+        # Another address may be another agent.
+        self._key = f"card of {digest(agent.peers[UPSTREAM].address)}"
         self._card: pb.AgentCard | None = None
+        self._stored: pb.AgentCard | None = None
 
     async def follow(self) -> None:
         tenant, logged, pauses = self._agent.tenant, "", Backoff(_LONGEST_PAUSE)
+        with suppress(StoreUnavailable):
+            if stored := await self._store.note(tenant, self._key):
+                self._stored = pb.AgentCard.FromString(stored)
+                self._take(self._stored)
         while True:
             try:
                 card, _ = await self._agent.peers[UPSTREAM].card()
                 if card != self._card:
                     self._take(card)
+                await self._keep(card)
             except Exception as error:  # The user's own TokenSource may raise anything.
                 problem = error.message if isinstance(error, A2AError) else repr(error)
                 if problem != logged:
@@ -180,6 +194,12 @@ class CardFollower:
                 logged, pause, pauses = "", _CARD_SECONDS, Backoff(_LONGEST_PAUSE)
             self.has_tried.set()
             await asyncio.sleep(pause)
+
+    async def _keep(self, card: pb.AgentCard) -> None:
+        if card != self._stored:
+            with suppress(StoreUnavailable):  # The next reading tries again.
+                await self._store.set_note(self._agent.tenant, self._key, card.SerializeToString())
+                self._stored = card
 
     def _take(self, card: pb.AgentCard) -> None:
         agent = self._agent

@@ -398,6 +398,11 @@ class Store(Protocol):
     async def memory(self, row: TaskRow) -> dict[str, bytes]:
         """That of its agent, caller and context. It is deleted with the last task that has them."""
 
+    async def note(self, agent: str, key: str) -> bytes | None:
+        """What has been noted of an agent. It is kept as the memory of no caller and no context."""
+
+    async def set_note(self, agent: str, key: str, value: bytes) -> None: ...
+
     async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
         """In order, the segments that end after event `after`: at least one, then to `max_bytes`.
 

@@ -141,3 +141,11 @@ async def test_a_session_is_kept_until_it_is_deleted_or_has_expired(store):
     assert [await store.upkeep.session(each) for each in sessions] == [None, b"1", b"2"]
     await store.upkeep.delete_session(sessions[1])
     assert [await store.upkeep.session(each) for each in sessions] == [None, None, b"2"]
+
+
+async def test_each_agent_has_its_own_notes_and_a_purge_leaves_them(store):
+    row = await add(store)
+    for value in (b"first", b"second"):
+        await store.set_note(row.agent, "é", value)
+    await store.upkeep.purge(row.caller, 9)
+    assert [await store.note(agent, "é") for agent in (row.agent, "other")] == [b"second", None]

@@ -1,5 +1,7 @@
 """The card, the flags, and what stops a start."""
 
+import secrets
+
 import aiohttp
 import pytest
 from pydantic import BaseModel
@@ -12,6 +14,7 @@ from a2ad.core.errors import SetupError
 from a2ad.service.adapters.upstream import SameHostReader
 from a2ad.service.settings import Settings
 from tests.client.scripted import CARD_PATH, interface
+from tests.support.durable import both_stores
 from tests.support.waiting import eventually
 
 
@@ -33,6 +36,26 @@ async def test_the_card_is_the_upstreams_with_this_servers_interfaces(front, ser
         card.ClearField("supported_interfaces")
     assert ours == theirs
     assert (await client.send({"count": 2}, skill="order")).data == {"count": 2}
+
+
+@both_stores
+async def test_the_last_card_outlasts_a_restart(front, scripted, free_port, tmp_path, command):
+    (key := tmp_path / "store.key").write_text(secrets.token_hex(32))
+    upstream, settings = await scripted(), {"encryption_keys": [key]}
+    await (await front(upstream.url)).server.stop()
+    await command("seal", "--encryption-keys", key)
+    page = upstream.pages.pop(CARD_PATH)
+    client = await front(upstream.url, settings)
+    assert client.card.name == "Scripted"
+    await client.server.stop()
+
+    upstream.pages[CARD_PATH], upstream.card["name"] = page, "Second"
+    await (await front(upstream.url, settings)).server.stop()
+    del upstream.pages[CARD_PATH]
+    client = await front(upstream.url, settings)
+    assert (client.card.name, client.dedupes("work")) == ("Second", True)
+    await client.server.stop()
+    assert (await front(f"http://127.0.0.1:{free_port}", settings)).card.name == "upstream"
 
 
 async def test_the_card_follows_the_upstreams_and_survives_a_bad_one(

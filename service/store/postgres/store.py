@@ -280,6 +280,25 @@ class PostgresStore:
         )
         return {to_text(key): value for key, value in rows}
 
+    async def note(self, agent: str, key: str) -> bytes | None:
+        rows = await self._session.reads.fetch(
+            """
+            SELECT value FROM a2ad.memory
+            WHERE a2ad.scope(agent, caller, context_id) = a2ad.scope($1, '', '')
+                AND (agent, caller, context_id, key) = ($1, '', '', $2)
+            """,
+            *(agent, to_bytes(key)),
+        )
+        return rows[0][0] if rows else None
+
+    async def set_note(self, agent: str, key: str, value: bytes) -> None:
+        # Nodes that note at once would otherwise each add a row.
+        query = """
+            SELECT a2ad.remember($1, '', '', $2, $3)
+            FROM pg_advisory_xact_lock(a2ad.scope($1, '', ''))
+        """
+        await self._session.writes.fetch(query, agent, to_bytes(key), value)
+
     async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
         rows = await self._session.reads.fetch_sized(_READ_LOG, task_id, after, max_bytes)
         return [Segment(*row[:3]) for row in rows]

@@ -133,6 +133,13 @@ class SealedStore:
             for key, value in memory.items()
         }
 
+    async def note(self, agent: str, key: str) -> bytes | None:
+        value = await self._store.note(agent, self.cipher.seal_text_key(key))
+        return value and self.cipher.open(value)
+
+    async def set_note(self, agent: str, key: str, value: bytes) -> None:
+        await self._store.set_note(agent, self.cipher.seal_text_key(key), self.cipher.seal(value))
+
     async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
         return _open_segments(self.cipher, await self._store.read_log(task_id, after, max_bytes))
 

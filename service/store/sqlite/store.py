@@ -201,6 +201,15 @@ class SqliteStore:
         where = (row.context_id, row.agent, row.caller)
         return self._db.read(lambda db: dict(db.execute(query, where)))
 
+    async def note(self, agent: str, key: str) -> bytes | None:
+        query = "SELECT value FROM memory WHERE (context_id, agent, caller, key) = ('', ?, '', ?)"
+        found = self._db.read(lambda db: db.execute(query, (agent, key)).fetchone())
+        return found[0] if found else None
+
+    async def set_note(self, agent: str, key: str, value: bytes) -> None:
+        query = "REPLACE INTO memory VALUES ('', ?, '', ?, ?)"
+        await self._db.write(lambda db: db.execute(query, (agent, key, value)))
+
     async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
         def read(largest: float) -> "Work[list[Segment] | None]":
             return lambda db: reads.read_segments(db, task_id, after, max_bytes, largest)
