@@ -347,7 +347,7 @@ async def test_an_agent_that_is_no_longer_served_blocks_no_other(calling, gates,
     other = Agent("Other", "Uses the same bank.")
 
     @other.skill(durable=True)
-    async def work(run):
+    async def other_work(run):
         return await run.step("call", call, run.text)
 
     wire = await boot(other)
