@@ -151,6 +151,8 @@ class Branch(CoroutineWrapper[Any]):
     """The future on which it last waited for an operation."""
     _has_begun = False
     _slept = 0
+    _outer_error: BaseException | None = None
+    """The whole event loop may run in an `except` block, as after an import that has failed."""
 
     def __init__(
         self, branches: Branches, coroutine: Coroutine[Any, Any, Any], parent: "Branch | None"
@@ -166,7 +168,8 @@ class Branch(CoroutineWrapper[Any]):
 
     def handled_error(self) -> BaseException | None:
         """That of the `except` or `finally` block which it is running, or was made in."""
-        return self._made_for if (error := sys.exception()) is None else error
+        error = sys.exception()
+        return self._made_for if error is None or error is self._outer_error else error
 
     def note_call(self, key: str) -> None:
         self._place, self._made, self._slept = key, 0, 0
@@ -185,6 +188,7 @@ class Branch(CoroutineWrapper[Any]):
         branches = self.branches
         branches.quiet = False
         self.waits_for = None
+        self._outer_error = sys.exception()
         outer = _current.set(self)
         try:
             self.waits_for = waits_for = method(*arguments)

@@ -16,8 +16,9 @@ from a2ad.generated import a2a_pb2 as pb
 from a2ad.service.admin import resume as resuming
 from a2ad.service.store.contract import StoreUnavailable
 from a2ad.service.store.payloads import LASTING
+from tests.support.servers import local_server
 from tests.support.waiting import eventually
-from tests.support.wire import text_of
+from tests.support.wire import open_wire, text_of
 from tests.waits.kit import also_replayed, both_stores, held, owes_nothing, post, result
 
 SKIP = "--skip-records"
@@ -109,6 +110,31 @@ async def test_a_fault_in_the_skill_itself_repeats_no_step(agent, world, replica
     world.broken = set()
     assert await result(wire, await resume(task)) == "mended"
     assert world.calls == {"caught": 1}
+
+
+async def test_a_loop_that_runs_in_an_except_block_does_not_make_every_step_clean_up(
+    agent, world, store, replica, resume
+):
+    @agent.skill(durable=True)
+    async def work(run):
+        await run.step("charge", world.call, "charge")
+        return ["mended"][len(world.broken)]
+
+    async def send():
+        async with local_server(agent, store=store) as server, open_wire(server, "JSONRPC") as wire:
+            return await wire.send()
+
+    def main():
+        try:
+            raise ImportError("uvloop")
+        except ImportError:
+            return asyncio.run(send())
+
+    world.broken = {"the skill"}
+    task = await asyncio.to_thread(main)
+    world.broken = set()
+    assert await result(await replica(), await resume(task)) == "mended"
+    assert world.calls == {"charge": 1}
 
 
 async def test_an_error_that_was_handled_on_its_way_out_is_tried_again(
