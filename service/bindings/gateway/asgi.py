@@ -40,7 +40,8 @@ class AsgiCall:
 
     def start(self, handler: Handler) -> "asyncio.Task[None]":
         # Its own task, since a disconnect cancels it, and its end releases its memory.
-        self._task = asyncio.create_task(self._respond(handler))
+        # Not `create_task`, which an application's eager task factory would run at once.
+        self._task = asyncio.Task(self._respond(handler))
         return self._task
 
     async def wait(self) -> None:
