@@ -174,7 +174,7 @@ class CardFollower:
     async def follow(self) -> None:
         tenant, logged, pauses = self._agent.tenant, "", Backoff(_LONGEST_PAUSE)
         with suppress(StoreUnavailable):
-            if stored := await self._store.note(tenant, self._key):
+            if stored := (await self._store.notes(tenant)).get(self._key):
                 self._stored = pb.AgentCard.FromString(stored)
                 self._take(self._stored)
         while True:

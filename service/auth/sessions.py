@@ -4,51 +4,56 @@ The cookie is a random secret. The store has the operator's credential, encrypte
 and finds it by the secret's digest. So neither gives the credential away without the other.
 """
 
-import re
 import secrets
+import struct
 
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from a2ad.core.ids import now_ms
 
-from ..store.contract import SessionId, Upkeep
+from ..store.contract import Store
 from ..store.sealing.cipher import derive
 from .sources import digest
 
 SECONDS = 12 * 3600
 
-_COOKIE = re.compile(r"([0-9]{1,15})\.[\w-]{43}", re.ASCII)
+_EXPIRY = struct.Struct(">q")
+# No agent can have this for its tenant.
+_OWNER = "console sessions"
 
 
 class Sessions:
-    def __init__(self, upkeep: Upkeep) -> None:
-        self._upkeep = upkeep
+    """Each is a note, whose value is when it expires and then the encrypted credential."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
     async def begin(self, credential: str) -> str:
         """Returns the cookie."""
-        expires_at = now_ms() + SECONDS * 1000
-        cookie = f"{expires_at}.{secrets.token_urlsafe(32)}"
-        encrypted = _cipher_of(cookie).encrypt(credential.encode(), None)
-        await self._upkeep.add_session(SessionId(expires_at, digest(cookie).hex()), encrypted)
+        for key, session in (await self._store.notes(_OWNER)).items():
+            if _has_expired(session):
+                await self._store.set_note(_OWNER, key, None)
+        cookie, expiry = secrets.token_urlsafe(32), _EXPIRY.pack(now_ms() + SECONDS * 1000)
+        encrypted = _cipher_of(cookie).encrypt(credential.encode(), [expiry])
+        await self._store.set_note(_OWNER, digest(cookie).hex(), expiry + encrypted)
         return cookie
 
     async def credential_of(self, cookie: str) -> str:
         """Empty unless the cookie is that of a session which has not ended."""
-        session = _id_of(cookie)
-        if not session or session.expires_at <= now_ms():
+        session = cookie and (await self._store.notes(_OWNER)).get(digest(cookie).hex())
+        if not session or _has_expired(session):
             return ""
-        encrypted = await self._upkeep.session(session)
-        return _cipher_of(cookie).decrypt(encrypted, None).decode() if encrypted else ""
+        expiry, encrypted = session[: _EXPIRY.size], session[_EXPIRY.size :]
+        return _cipher_of(cookie).decrypt(encrypted, [expiry]).decode()
 
     async def end(self, cookie: str) -> None:
         # Reads first, so that a stranger cannot cause a write.
-        if (session := _id_of(cookie)) and await self._upkeep.session(session):
-            await self._upkeep.delete_session(session)
+        if await self.credential_of(cookie):
+            await self._store.set_note(_OWNER, digest(cookie).hex(), None)
 
 
-def _id_of(cookie: str) -> SessionId | None:
-    found = _COOKIE.fullmatch(cookie)
-    return SessionId(int(found[1]), digest(cookie).hex()) if found else None
+def _has_expired(session: bytes) -> bool:
+    return bool(_EXPIRY.unpack_from(session)[0] <= now_ms())
 
 
 def _cipher_of(cookie: str) -> AESSIV:

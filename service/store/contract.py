@@ -398,10 +398,11 @@ class Store(Protocol):
     async def memory(self, row: TaskRow) -> dict[str, bytes]:
         """That of its agent, caller and context. It is deleted with the last task that has them."""
 
-    async def note(self, agent: str, key: str) -> bytes | None:
-        """What has been noted of an agent. It is kept as the memory of no caller and no context."""
+    async def notes(self, owner: str) -> dict[str, bytes]:
+        """The few small values that belong to no task. They are the memory of no context."""
 
-    async def set_note(self, agent: str, key: str, value: bytes) -> None: ...
+    async def set_note(self, owner: str, key: str, value: bytes | None) -> None:
+        """None deletes it."""
 
     async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
         """In order, the segments that end after event `after`: at least one, then to `max_bytes`.
@@ -571,23 +572,6 @@ class WaitingTasks(NamedTuple):
     """The id and revision of the first of the others, by id."""
 
 
-class SessionId(NamedTuple):
-    """Names a login to the console."""
-
-    expires_at: int
-    digest: str
-
-    @property
-    def as_task_id(self) -> str:
-        """A session is kept as a record under this, which no task has. They sort by expiry."""
-        return f"session {self.expires_at:015} {self.digest}"
-
-
-def expired_sessions(now: int) -> tuple[str, str]:
-    """Their ids lie between these two."""
-    return SessionId(0, "").as_task_id, SessionId(now, "").as_task_id
-
-
 class Upkeep(Protocol):
     """Housekeeping and operators' queries. What takes a `limit` returns how many it removed."""
 
@@ -657,13 +641,6 @@ class Upkeep(Protocol):
 
     async def set_paused(self, agent: str, paused: bool) -> bool:
         """False if it was so already."""
-
-    async def add_session(self, session: SessionId, value: bytes) -> None:
-        """Also deletes the sessions that have expired."""
-
-    async def session(self, session: SessionId) -> bytes | None: ...
-
-    async def delete_session(self, session: SessionId) -> None: ...
 
     async def failure_groups(self, among_latest: int = 2**62) -> list[FailureGroup]:
         """Largest first."""

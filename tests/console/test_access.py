@@ -115,8 +115,8 @@ async def test_a_session_outlasts_a_restart_but_not_its_logout_its_time_or_its_k
         if logs_out:
             await visitor.post("logout")
     live = cookies[-1]
-    assert shown(store, [OLGA, live["Cookie"].partition(".")[2]]) == []
-    assert re.fullmatch(r"a2ad-console=\d+\.[\w-]{43}", live["Cookie"])
+    assert shown(store, [OLGA, live["Cookie"].partition("=")[2]]) == []
+    assert re.fullmatch(r"a2ad-console=[\w-]{43}", live["Cookie"])
     await server.stop()
 
     server = await serve(named("a"), api_keys=keys)

@@ -1,8 +1,7 @@
 """The contract, on every store: housekeeping and operators' queries."""
 
-from a2ad.core.ids import now_ms
 from a2ad.core.lifecycle import AUTH_REQUIRED, COMPLETED, FAILED, INPUT_REQUIRED, WORKING
-from a2ad.service.store.contract import Failure, FailureGroup, SessionId, StoredTask, WriteResult
+from a2ad.service.store.contract import Failure, FailureGroup, StoredTask, WriteResult
 from tests.store.kit import EVERYTHING, FUTURE, add, receipt, update, webhook, written
 
 
@@ -134,18 +133,11 @@ async def test_only_webhooks_that_can_never_be_called_again_expire(store):
     assert [each.id for each in await store.outbox.of_task(rows[0].id)] == ["behind"]
 
 
-async def test_a_session_is_kept_until_it_is_deleted_or_has_expired(store):
-    sessions = [SessionId(1, "a"), SessionId(now_ms() + 60_000, "a"), SessionId(FUTURE, "b")]
-    for number, session in enumerate(sessions):
-        await store.upkeep.add_session(session, b"%d" % number)
-    assert [await store.upkeep.session(each) for each in sessions] == [None, b"1", b"2"]
-    await store.upkeep.delete_session(sessions[1])
-    assert [await store.upkeep.session(each) for each in sessions] == [None, None, b"2"]
-
-
 async def test_each_agent_has_its_own_notes_and_a_purge_leaves_them(store):
     row = await add(store)
     for value in (b"first", b"second"):
         await store.set_note(row.agent, "é", value)
     await store.upkeep.purge(row.caller, 9)
-    assert [await store.note(agent, "é") for agent in (row.agent, "other")] == [b"second", None]
+    assert [await store.notes(agent) for agent in (row.agent, "other")] == [{"é": b"second"}, {}]
+    await store.set_note(row.agent, "é", None)
+    assert await store.notes(row.agent) == {}

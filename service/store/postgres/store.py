@@ -270,34 +270,29 @@ class PostgresStore:
         return [OperationRow._make(row[:-1]) for row in rows]
 
     async def memory(self, row: TaskRow) -> dict[str, bytes]:
+        return await self._memory(row.agent, row.caller, row.context_id)
+
+    async def notes(self, owner: str) -> dict[str, bytes]:
+        return await self._memory(owner, "", "")
+
+    async def _memory(self, agent: str, caller: str, context_id: str) -> dict[str, bytes]:
         rows = await self._session.reads.fetch(
             """
             SELECT key, value FROM a2ad.memory
             WHERE a2ad.scope(agent, caller, context_id) = a2ad.scope($1, $2, $3)
                 AND (agent, caller, context_id) = ($1, $2, $3)
             """,
-            *(row.agent, row.caller, row.context_id),
+            *(agent, caller, context_id),
         )
         return {to_text(key): value for key, value in rows}
 
-    async def note(self, agent: str, key: str) -> bytes | None:
-        rows = await self._session.reads.fetch(
-            """
-            SELECT value FROM a2ad.memory
-            WHERE a2ad.scope(agent, caller, context_id) = a2ad.scope($1, '', '')
-                AND (agent, caller, context_id, key) = ($1, '', '', $2)
-            """,
-            *(agent, to_bytes(key)),
-        )
-        return rows[0][0] if rows else None
-
-    async def set_note(self, agent: str, key: str, value: bytes) -> None:
+    async def set_note(self, owner: str, key: str, value: bytes | None) -> None:
         # Nodes that note at once would otherwise each add a row.
         query = """
             SELECT a2ad.remember($1, '', '', $2, $3)
             FROM pg_advisory_xact_lock(a2ad.scope($1, '', ''))
         """
-        await self._session.writes.fetch(query, agent, to_bytes(key), value)
+        await self._session.writes.fetch(query, owner, to_bytes(key), value)
 
     async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
         rows = await self._session.reads.fetch_sized(_READ_LOG, task_id, after, max_bytes)

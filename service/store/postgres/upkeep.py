@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-from a2ad.core.ids import now_ms
 from a2ad.core.lifecycle import PARKED, SUBMITTED, TERMINAL
 
 from ..contract import (
@@ -12,11 +11,9 @@ from ..contract import (
     NodeRow,
     OperationPage,
     OperationRow,
-    SessionId,
     TaskRow,
     WaitingTasks,
     Whereabouts,
-    expired_sessions,
 )
 from .rows import TASK_COLUMNS, to_bytes, to_text
 from .session import Session
@@ -72,10 +69,6 @@ _EXPIRE_WEBHOOKS = """
         DELETE FROM a2ad.webhooks w USING spent s WHERE w.task_id = s.task_id AND w.id = s.id
     )
     SELECT coalesce(last, '') FROM batch
-"""
-_ADD_SESSION = """
-    WITH expired AS (DELETE FROM a2ad.records WHERE task_id BETWEEN $3 AND $4)
-    INSERT INTO a2ad.records VALUES ($1, sha256(''), '', $2)
 """
 _PURGE = """
     WITH doomed AS MATERIALIZED (
@@ -257,21 +250,6 @@ class PostgresUpkeep:
         add = "INSERT INTO a2ad.paused VALUES ($1) ON CONFLICT DO NOTHING RETURNING 1"
         remove = "DELETE FROM a2ad.paused WHERE agent = $1 RETURNING 1"
         return bool(await self._session.writes.fetch(add if paused else remove, agent))
-
-    async def add_session(self, session: SessionId, value: bytes) -> None:
-        expired = expired_sessions(now_ms())
-        await self._session.writes.fetch(_ADD_SESSION, session.as_task_id, value, *expired)
-
-    async def session(self, session: SessionId) -> bytes | None:
-        value: bytes | None = await self._session.reads.value(
-            "SELECT value FROM a2ad.records WHERE task_id = $1", session.as_task_id
-        )
-        return value
-
-    async def delete_session(self, session: SessionId) -> None:
-        await self._session.writes.fetch(
-            "DELETE FROM a2ad.records WHERE task_id = $1", session.as_task_id
-        )
 
     async def failure_groups(self, among_latest: int = 2**62) -> list[FailureGroup]:
         rows = await self._session.reads.fetch(_FAILURE_GROUPS, among_latest)

@@ -21,7 +21,6 @@ from ..contract import (
     Queue,
     Receipt,
     Segment,
-    SessionId,
     Signal,
     StoredTask,
     TaskFilter,
@@ -127,18 +126,14 @@ class SealedStore:
         return [_open_operation(self.cipher, task_id, row) for row in rows]
 
     async def memory(self, row: TaskRow) -> dict[str, bytes]:
-        cipher, memory = self.cipher, await self._store.memory(row)
-        return {
-            cipher.open_text_key(key, row.context_id): cipher.open(value)
-            for key, value in memory.items()
-        }
+        return _open_memory(self.cipher, row.context_id, await self._store.memory(row))
 
-    async def note(self, agent: str, key: str) -> bytes | None:
-        value = await self._store.note(agent, self.cipher.seal_text_key(key))
-        return value and self.cipher.open(value)
+    async def notes(self, owner: str) -> dict[str, bytes]:
+        return _open_memory(self.cipher, "", await self._store.notes(owner))
 
-    async def set_note(self, agent: str, key: str, value: bytes) -> None:
-        await self._store.set_note(agent, self.cipher.seal_text_key(key), self.cipher.seal(value))
+    async def set_note(self, owner: str, key: str, value: bytes | None) -> None:
+        cipher = self.cipher
+        await self._store.set_note(owner, cipher.seal_text_key(key), value and cipher.seal(value))
 
     async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
         return _open_segments(self.cipher, await self._store.read_log(task_id, after, max_bytes))
@@ -205,7 +200,6 @@ class SealedUpkeep:
         self.waiting = upkeep.waiting
         self.nodes = upkeep.nodes
         self.set_paused = upkeep.set_paused
-        self.delete_session = upkeep.delete_session
         self.dismiss_failure = upkeep.dismiss_failure
 
     async def failed_operations(self, limit: int) -> list[tuple[str, OperationRow]]:
@@ -238,13 +232,6 @@ class SealedUpkeep:
             for row, size in page.operations
         ]
         return page._replace(operations=operations)
-
-    async def add_session(self, session: SessionId, value: bytes) -> None:
-        await self._upkeep.add_session(session, self._cipher.seal(value))
-
-    async def session(self, session: SessionId) -> bytes | None:
-        value = await self._upkeep.session(session)
-        return value and self._cipher.open(value)
 
     async def failure_groups(self, among_latest: int = 2**62) -> list[FailureGroup]:
         return [
@@ -316,6 +303,10 @@ def _open_row(cipher: Cipher, row: TaskRow) -> TaskRow:
 
 def _open_rows(cipher: Cipher, rows: Iterable[TaskRow]) -> list[TaskRow]:
     return [_open_row(cipher, row) for row in rows]
+
+
+def _open_memory(cipher: Cipher, context_id: str, memory: dict[str, bytes]) -> dict[str, bytes]:
+    return {cipher.open_text_key(key, context_id): cipher.open(v) for key, v in memory.items()}
 
 
 def _open_segments(cipher: Cipher, segments: Iterable[Segment]) -> list[Segment]:

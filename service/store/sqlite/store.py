@@ -37,7 +37,7 @@ from .outbox import SqliteOutbox
 from .schema import MIGRATIONS
 from .sealing import SqliteRewriter, read_keyring
 from .upkeep import SqliteUpkeep
-from .writes import COUNT_SIGNAL, NEW_REVISION, apply_signal, apply_write
+from .writes import COUNT_SIGNAL, NEW_REVISION, apply_signal, apply_write, change_memory
 
 T = TypeVar("T")
 
@@ -197,18 +197,17 @@ class SqliteStore:
         return await self._db.read_large(work) if is_large else self._db.read(work)
 
     async def memory(self, row: TaskRow) -> dict[str, bytes]:
+        return self._memory((row.context_id, row.agent, row.caller))
+
+    async def notes(self, owner: str) -> dict[str, bytes]:
+        return self._memory(("", owner, ""))
+
+    def _memory(self, whose: tuple[str, str, str]) -> dict[str, bytes]:
         query = "SELECT key, value FROM memory WHERE (context_id, agent, caller) = (?, ?, ?)"
-        where = (row.context_id, row.agent, row.caller)
-        return self._db.read(lambda db: dict(db.execute(query, where)))
+        return self._db.read(lambda db: dict(db.execute(query, whose)))
 
-    async def note(self, agent: str, key: str) -> bytes | None:
-        query = "SELECT value FROM memory WHERE (context_id, agent, caller, key) = ('', ?, '', ?)"
-        found = self._db.read(lambda db: db.execute(query, (agent, key)).fetchone())
-        return found[0] if found else None
-
-    async def set_note(self, agent: str, key: str, value: bytes) -> None:
-        query = "REPLACE INTO memory VALUES ('', ?, '', ?, ?)"
-        await self._db.write(lambda db: db.execute(query, (agent, key, value)))
+    async def set_note(self, owner: str, key: str, value: bytes | None) -> None:
+        await self._db.write(lambda db: change_memory(db, ("", owner, ""), {key: value}))
 
     async def read_log(self, task_id: str, after: int, max_bytes: int) -> list[Segment]:
         def read(largest: float) -> "Work[list[Segment] | None]":

@@ -19,12 +19,10 @@ from ..contract import (
     NodeRow,
     OperationPage,
     OperationRow,
-    SessionId,
     TaskFilter,
     TaskRow,
     WaitingTasks,
     Whereabouts,
-    expired_sessions,
 )
 from .database import Database, json_list
 from .reads import ROW, page_rows
@@ -319,18 +317,6 @@ class SqliteUpkeep:
             "DELETE FROM paused WHERE agent = ?",
         )
         return await self._change(add if paused else remove, agent) > 0
-
-    async def add_session(self, session: SessionId, value: bytes) -> None:
-        expired = expired_sessions(now_ms())
-        await self._change("DELETE FROM records WHERE task_id BETWEEN ? AND ?", *expired)
-        await self._change("INSERT INTO records VALUES (?, '', ?)", session.as_task_id, value)
-
-    async def session(self, session: SessionId) -> bytes | None:
-        found = self._db.first("SELECT value FROM records WHERE task_id = ?", (session.as_task_id,))
-        return found[0] if found else None
-
-    async def delete_session(self, session: SessionId) -> None:
-        await self._change("DELETE FROM records WHERE task_id = ?", session.as_task_id)
 
     async def failure_groups(self, among_latest: int = 2**62) -> list[FailureGroup]:
         # Beside max(), SQLite takes the bare columns from the row that has the maximum.

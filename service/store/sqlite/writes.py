@@ -77,7 +77,7 @@ def apply_write(db: Connection, write: Write, now: int) -> WriteResult:
     if places:
         lanes.change_places(db, row.id, places)
     if write.memory:
-        _change_memory(db, row, write.memory)
+        change_memory(db, (row.context_id, row.agent, row.caller), write.memory)
     if write.snapshot is not None:
         db.execute("REPLACE INTO snapshots VALUES (?, ?)", (row.id, write.snapshot))
         db.execute("UPDATE tasks SET folded_at = ? WHERE id = ?", (now, row.id))
@@ -105,9 +105,12 @@ def _put_row(db: Connection, write: Write, due_at: int | None) -> int:
     return db.execute(_UPDATE_TASK, (*row[_CHANGING:], owned, *due, row.id, expected)).rowcount
 
 
-def _change_memory(db: Connection, row: TaskRow, values: Mapping[str, bytes | None]) -> None:
+def change_memory(
+    db: Connection, whose: tuple[str, str, str], values: Mapping[str, bytes | None]
+) -> None:
+    """`whose` is a context, an agent and a caller."""
     for key, value in values.items():
-        where = (row.context_id, row.agent, row.caller, key)
+        where = (*whose, key)
         db.execute(
             "DELETE FROM memory WHERE (context_id, agent, caller, key) = (?, ?, ?, ?)", where
         )

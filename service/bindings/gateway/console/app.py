@@ -46,7 +46,7 @@ class Console:
         self._dispatcher = dispatcher
         self._guard = dispatcher.guard
         self._operators = operators
-        self._sessions = Sessions(tasks.store.upkeep)
+        self._sessions = Sessions(tasks.store)
         self._stall_timeout = settings.http_stall_timeout
         views, actions = Views(dispatcher, tasks.store), Actions(dispatcher, tasks)
         playground = Playground(dispatcher, settings)
