@@ -190,6 +190,8 @@ class Tries:
         self._show(outcome)
         if "value" in outcome:
             progress["value"], self.is_over = outcome["value"], True
+            # Stored only to run the step again, they would be rewritten at each stage of its undo.
+            progress.get("undo", {}).pop("arguments", None)
             if "shown" in outcome:
                 progress["shown"] = outcome["shown"]
         elif "error" in outcome:
