@@ -528,7 +528,7 @@ class Delegation:
             return task
         self._execution.set_activity(self._invocation, Activity.WORKING)
         # In a scope of its own, so that two children that ask alike each get their own answer.
-        answer = await self._execution.journal.inside(
+        request = await self._execution.journal.inside(
             self._invocation, question_id.hex(), self._answer(peer, task), step=False
         )
         self._execution.set_activity(self._invocation, Activity.SENDING)
@@ -536,7 +536,6 @@ class Delegation:
         self._save()
         await self._execution.until_awake()
         await self._execution.before_effect()
-        request = pb.SendMessageRequest(message=answer)
         async with peer.client.stream(
             request, task=task, message_id=answer_id, headers=self._headers
         ) as stream:
@@ -555,7 +554,7 @@ class Delegation:
             self._close_question()
             return await self._read(stream, first)
 
-    async def _answer(self, peer: Peer, task: Task) -> pb.Message:
+    async def _answer(self, peer: Peer, task: Task) -> pb.SendMessageRequest:
         """The skill's own answer if it has one, else the caller's."""
         status, refusal = task.proto.status, self._child["refusal"]
         parts = [
@@ -572,12 +571,12 @@ class Delegation:
         if (by_skill := self._options.get("answer")) and not (refusal or for_a_person):
             given = by_skill(task)
             if (given := await given if inspect.isawaitable(given) else given) is not None:
-                return pb.Message(parts=to_parts(given))
+                return pb.SendMessageRequest(message=pb.Message(parts=to_parts(given)))
         parts += to_parts(refusal) if refusal else ()
         answer: Content = await Question(
             self._execution, parts, status.state, relayed=True
         ).answer()
-        return pb.Message(parts=answer.parts)
+        return pb.SendMessageRequest(message=pb.Message(parts=answer.parts))
 
     def _close_question(self, refusal: str = "") -> None:
         """Whatever the child shows from now on is a new question."""

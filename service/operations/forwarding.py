@@ -17,7 +17,6 @@ from a2ad.core.extensions import QUESTION_ID
 from a2ad.core.ids import new_id, now_ms
 from a2ad.core.lifecycle import AT_REST, AUTH_REQUIRED, COMPLETED, FAILED, PARKED, STATES, WORKING
 from a2ad.core.parts import to_parts
-from a2ad.core.wire import copy_of
 from a2ad.generated import a2a_pb2 as pb
 
 from ..api import foreign_events
@@ -258,7 +257,7 @@ class Forwarding(Delegation):
 
     # Questions
 
-    async def _answer(self, peer: Peer, task: Task) -> pb.Message:
+    async def _answer(self, peer: Peer, task: Task) -> pb.SendMessageRequest:
         state, refusal = task.proto.status.state, self._child["refusal"]
         parts, extra = foreign_events.read_status(_status_of(task.proto))
         parts += to_parts(refusal) if refusal else ()
@@ -270,13 +269,14 @@ class Forwarding(Delegation):
             self._invocation.wake_at = 0
             if look:
                 look.cancel()
-        self._note, answer = [], copy_of(question.answered_with)
+        self._note, request = [], question.request()
+        answer = request.message
         answer.ClearField("context_id")
         references, key = answer.reference_task_ids, f"references {self._child['answers']}"
         references[:] = await self._children_of(references[:], key)
         if QUESTION_ID in answer.metadata:
             del answer.metadata[QUESTION_ID]
-        return answer
+        return request
 
     def _look_again_later(self) -> asyncio.TimerHandle:
         """A credential may reach the upstream out of band, so the task wakes, ever more rarely.

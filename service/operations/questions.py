@@ -61,8 +61,15 @@ class Question:
         self._name = key or digest_of(pb.Message(parts=parts), state).hex()
         self._relayed = relayed
         self._extra = extra
-        self.answered_with = pb.Message()
-        """The whole message, once `answer` has returned."""
+        self._answer, self._answered_id = pb.Message(), ""
+
+    def request(self) -> pb.SendMessageRequest:
+        """A copy of the one that brought the answer, once `answer` has returned."""
+        request = pb.SendMessageRequest(message=self._answer)
+        record = self._execution.records.get(payloads.ANSWER + self._answered_id)
+        if record and (metadata := payloads.Answer.load(record).metadata):
+            request.metadata.MergeFromString(metadata)
+        return request
 
     async def answer(self) -> Any:
         """A model if there is a schema, else Content."""
@@ -75,7 +82,7 @@ class Question:
         try:
             if (answer := execution.transcript.answer_to(data["question"])) is None:
                 raise LookupError("the task's history lacks it")
-            self.answered_with = answer
+            self._answer, self._answered_id = answer, data["question"]
             if self._schema is None:
                 return Content(answer.parts)
             secret = execution.records.get(_secret_value_key(data["question"]))

@@ -287,7 +287,7 @@ class DurableExecution(SkillExecution):
         writer = self.writer
         signal = self.records.get(payloads.ANSWER + writer.question_id)
         if signal and not writer.closed:
-            _, writer.origin, answer = payloads.Answer.load(signal)
+            _, writer.origin, answer, _ = payloads.Answer.load(signal)
             if run := self._run():
                 scopes = CallContext.load(writer.origin).scopes
                 run.caller = Caller(writer.row.caller, frozenset(scopes))

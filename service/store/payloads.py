@@ -1,5 +1,6 @@
 """What the engine keeps in the store's opaque fields. The names here are part of the format."""
 
+import base64
 import json
 import struct
 from collections.abc import Mapping, Sequence
@@ -65,14 +66,18 @@ class Answer(NamedTuple):
     origin: bytes = b""
     message: bytes = b""
     """Only if it comes as a signal, as does `origin`: the task's CallContext from then on."""
+    metadata: bytes = b""
+    """That of its request, if the agent passes requests on to an upstream."""
 
     def dump(self) -> bytes:
-        return b"%d\n%b\n%b" % self
+        head = (b"%d %b" % (self.at, base64.b64encode(self.metadata))).rstrip()
+        return b"\n".join((head, self.origin, self.message))
 
     @classmethod
     def load(cls, record: bytes) -> "Answer":
-        at, origin, message = record.split(b"\n", 2)
-        return cls(int(at), origin, message)
+        head, origin, message = record.split(b"\n", 2)
+        at, _, metadata = head.partition(b" ")
+        return cls(int(at), origin, message, base64.b64decode(metadata))
 
 
 class CallContext(NamedTuple):

@@ -387,7 +387,7 @@ class Intake:
         """Answer a task that some node runs. `writer` has it as committed, with its question."""
         row, question_id = writer.row, writer.task.status.message.message_id
         origin = _durable_context(send, writer).dump()
-        value = payloads.Answer(self._runtime.now(), origin, answer).dump()
+        value = payloads.Answer(self._runtime.now(), origin, answer, _to_pass_on(send)).dump()
         key = payloads.ANSWER + question_id
         signal = Signal(row.id, key, value, PARKED, row.status_at, receipt)
         if await self._runtime.signal(signal) is not WriteResult.WRITTEN:
@@ -408,7 +408,7 @@ class Intake:
         starts = can_start and not skill.concurrency
         context = _durable_context(send, writer) if skill.durable else _context_of(send)
         if skill.durable:
-            answered = payloads.Answer(self._runtime.now())
+            answered = payloads.Answer(self._runtime.now(), metadata=_to_pass_on(send))
             writer.record(payloads.ANSWER + writer.question_id, answered.dump())
         else:
             writer.record(payloads.ANSWER_METADATA, send.request.metadata.SerializeToString())
@@ -464,6 +464,12 @@ def _make_canonical(message: pb.Message) -> None:
     for holder in holders:
         if holder.HasField("metadata") and not holder.metadata.fields:
             holder.ClearField("metadata")
+
+
+def _to_pass_on(send: Send) -> bytes:
+    """An answer's request metadata. A durable skill of our own sees only its first request's."""
+    is_upstream = send.agent.remote_skills is not None
+    return send.request.metadata.SerializeToString() if is_upstream else b""
 
 
 def _names_another(answer: pb.Message, question_id: str) -> bool:

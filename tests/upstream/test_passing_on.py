@@ -8,6 +8,7 @@ from a2ad import Agent, Run, connect
 from a2ad.client import TaskFailed
 from a2ad.core.methods import GRPC, HTTP_JSON
 from a2ad.generated import a2a_pb2 as pb
+from a2ad.service.runtime.warm_runs import WarmRuns
 from tests.client.scripted import chunk, done, error, events, result, said, task
 from tests.support.durable import both_stores
 from tests.support.waiting import eventually
@@ -200,6 +201,25 @@ async def test_a_question_and_its_answer_keep_their_metadata(front, scripted):
     assert (answer["taskId"], answer["parts"]) == ("t", [{"text": "This"}])
     assert answer["metadata"] == {"by": "me", "a2adQuestionId": "q1"}
     assert asked.context_id not in str(answer)
+
+
+@pytest.mark.parametrize("is_in_memory", [False, True])
+async def test_an_answer_keeps_the_metadata_of_its_request(
+    front, scripted, monkeypatch, is_in_memory
+):
+    monkeypatch.setattr(WarmRuns, "seconds_to_stay", lambda *_: 3600 * is_in_memory)
+    asking = task(status=said("INPUT_REQUIRED", "Which?"))
+    replies = (asking, done()) if is_in_memory else (asking, asking, done())
+    upstream = await scripted(*(events({"task": each}) for each in replies))
+    client = await front(upstream.url)
+    asked = await client.send("hi")
+    await eventually(lambda: bool(client.server.scheduler.running(asked.id)) == is_in_memory)
+
+    answer = {"message": {"parts": [{"text": "This"}]}, "metadata": {"route": "a\nb"}}
+    assert (
+        await client.send(ParseDict(answer, pb.SendMessageRequest()), task=asked)
+    ).text == "Done"
+    assert sent(upstream)["metadata"] == {"route": "a\nb"}
 
 
 async def test_an_answer_may_refer_to_earlier_tasks(front, scripted):
