@@ -5,9 +5,16 @@ from a2ad.service.settings import GROUPS, default_as_typed, flag
 INTRODUCTION = """\
 # Settings and limits
 
-Each setting is a flag of `a2ad serve`, a variable and a keyword of `Server`: `--grpc-port`,
-`A2AD_GRPC_PORT`, `grpc_port=`. It is also a key of [`a2ad.toml`](many-agents.md). A flag or keyword
-beats the variable, and that beats the file. A switch is turned off by
+A server needs no settings to start. To change one, give `a2ad serve` a flag or a variable.
+These do the same:
+
+```text
+a2ad serve agent.py --grpc-port 6000
+A2AD_GRPC_PORT=6000 a2ad serve agent.py
+```
+
+As `grpc_port`, it is also a keyword of `Server` and a key of [`a2ad.toml`](many-agents.md).
+A flag or keyword beats the variable, and that beats the file. A switch is turned off by
 `--no-name` or `A2AD_NAME=false`. Durations are seconds or `500ms`, `90s`, `15m`, `12h`, `7d`; sizes
 are bytes or `16MiB`; a list is a repeated flag, or values with commas. A variable that is nearly a
 setting's name is refused as a typing mistake.

@@ -92,7 +92,7 @@ class AuthSettings(BaseModel):
         20_000, ge=1, description="Streams that one caller may have open, in one process."
     )
     max_unfinished: int = Field(
-        100_000, ge=1, description="Running and parked tasks of one caller with one agent."
+        100_000, ge=1, description="Unfinished tasks of one caller with one agent."
     )
     audit_log: Path | None = Field(
         None,
