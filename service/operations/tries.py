@@ -99,9 +99,11 @@ class Tries:
         """Always in this order, so that no two tries wait for each other."""
         execution, row = self._execution, self._execution.writer.row
         if limit := self._policy.limit:
-            if (outer := _outer_places.get({}).get(limit.name)) and outer.share():
+            outer_places = _outer_places.get({})
+            if (outer := outer_places.get(limit.name)) and outer.share():
                 self._place = outer
             else:
+                execution.node.lanes.check_nesting(limit.name, outer_places.keys() - {limit.name})
                 place = places.in_limit(row, self._operation.key, limit)
                 self._place = await execution.places.take(place, self._wait_for_grant)
         try:

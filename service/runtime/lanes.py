@@ -1,8 +1,9 @@
 """Waiting for a place in a lane, and giving it back. The store keeps the lines, for all nodes."""
 
 import asyncio
+import graphlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
 from functools import partial
 
 from a2ad.core.ids import new_revision
@@ -40,6 +41,8 @@ class Lanes:
         self.wake = asyncio.Event()
         self._signalled = signalled
         self._widths: dict[bytes, int] = {}
+        self._outer_limits: dict[str, Set[str]] = {}
+        """For each limit, those inside which it has been taken here."""
         self._in_use: set[int] = set()
         self._given_back: list[int] = []
         self._next_round = asyncio.Event()
@@ -54,6 +57,22 @@ class Lanes:
         """The latest to say so prevails, so a deploy also applies to those who wait already."""
         self._widths[lane] = width
         self.wake.set()
+
+    def check_nesting(self, limit: str, outer: Set[str]) -> None:
+        """Raises RuntimeError if steps have nested these limits the other way round."""
+        known = self._outer_limits.get(limit, set())
+        if outer <= known:
+            return
+        nesting = self._outer_limits | {limit: known | outer}
+        try:
+            graphlib.TopologicalSorter(nesting).prepare()
+        except graphlib.CycleError as cycle:
+            names = " around ".join(map(repr, cycle.args[1]))
+            raise RuntimeError(
+                f"Steps nest limits in a circle ({names}), so they could wait for each other for "
+                "ever. Nest them in one order everywhere"
+            ) from None
+        self._outer_limits = nesting
 
     def new_token(self) -> int:
         self._in_use.add(token := new_revision())

@@ -1,6 +1,7 @@
 """`@step(limit=Limit(...))`."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -208,6 +209,27 @@ async def test_a_nested_step_shares_its_parents_place(agent, gates, replica):
     gates.open_all()
     wire = await replica()
     assert await result(wire, await wire.send()) == "inner after"
+
+
+@pytest.mark.parametrize("orders", [["ab", "ba"], ["ab", "bc", "ca"], ["abc", "ca"]])
+async def test_limits_that_are_nested_in_a_circle_fail_a_step_and_never_deadlock(
+    agent, replica, caplog, orders
+):
+    @agent.skill(durable=True)
+    async def work(run):
+        async def within(names):
+            inner = step(limit=Limit(names[0], 1))(partial(within, names[1:])) if names else str
+            return await run.step("nested", inner)
+
+        return await within(run.text) + "done"
+
+    wire = await replica()
+    *consistent, opposite = orders
+    for order in consistent:
+        assert await result(wire, await wire.send(order)) == "done"
+    assert (await wire.send(opposite)).status.state == FAILED
+    assert "Steps nest limits in a circle" in caplog.text
+    assert await result(wire, await wire.send(orders[0])) == "done"
 
 
 async def test_a_retrys_pause_has_no_place(agent, calling, gates, replica):
