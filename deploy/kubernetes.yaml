@@ -34,7 +34,7 @@ spec:
             matchLabels: {app: a2ad}
       containers:
         - name: a2ad
-          image: a2ad:0.1.0
+          image: a2ad:0.2.0
           env:
             - name: A2AD_STORE
               valueFrom:
