@@ -36,7 +36,7 @@ class ListedKey(IssuerKey):
         """A claim or a header set to None is left out."""
         now = int(time.time())
         claims = {k: v for k, v in claims.items() if v is not None} | {"iat": now, "exp": now + 600}
-        return jwt.encode(claims, self.private, self.algorithm, {"kid": self.id, **header})
+        return jwt.encode(claims, self.signer, self.algorithm, {"kid": self.id, **header})
 
 
 @pytest.fixture

@@ -250,7 +250,7 @@ async def test_any_signed_claims_name_a_caller_or_are_refused(start, issuer):
     sound = issuer.claims("spiffe://test/a", nbf=0, scope="a b", realm={"roles": ["c"]}) | kinds
     for claims in drawn(damaged(sound), 60):
         payload = json.dumps(claims).encode()
-        token = jwt.api_jws.encode(payload, key.private, key.algorithm, {"kid": key.id})
+        token = jwt.api_jws.encode(payload, key.signer, key.algorithm, {"kid": key.id})
         try:
             assert await whoami(token)
         except Unauthenticated as refusal:

@@ -45,6 +45,10 @@ def public(key):
     return keys.load_keys(key.as_dict(private=key.key_type == "oct"))
 
 
+def for_pyjwt(key, *, private=False):
+    return jwt.Key.load(key.private_key if private else key.public_key, key.alg)
+
+
 def signed(*signers, card=CARD):
     card = codec.from_json(card, pb.AgentCard)
     sign_card(card, signers)
@@ -79,18 +83,19 @@ def test_the_first_signature_is_over_the_specs_form():
     assert '"😀":0.000001,"\ufb33":[1e+21,3,9007199254740992,1e-7]'.encode() in payload
     first = signed(key).signatures[0]
     token = f"{first.protected}.{encoded(payload)}.{first.signature}"
-    header = jwt.api_jws.decode_complete(token, key.public_key, ["ES256"])["header"]
+    header = jwt.api_jws.decode_complete(token, for_pyjwt(key), ["ES256"])["header"]
     assert header == {"alg": "ES256", "typ": "JOSE", "kid": key.kid}
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_official_sdk_and_we_verify_each_other(algorithm):
     key = key_for(algorithm)
-    verifier = create_signature_verifier(lambda *_: key.public_key, [algorithm])
+    verifier = create_signature_verifier(lambda *_: for_pyjwt(key), [algorithm])
     verifier(AgentCard.FromString(signed(key).SerializeToString()))
 
     header = {"alg": algorithm, "kid": "theirs", "typ": "JOSE", "jku": "https://cafe.test/keys"}
-    theirs = create_agent_card_signer(key.private_key, header)(ParseDict(CARD, AgentCard()))
+    sign = create_agent_card_signer(for_pyjwt(key, private=True), header)
+    theirs = sign(ParseDict(CARD, AgentCard()))
     assert verify_card(MessageToDict(theirs), public(key)).card.name == "Café"
 
 
@@ -132,7 +137,7 @@ def test_what_no_signature_covers_is_left_out():
     assert verified == card
 
     # The official SDKs' form does not cover empty values, such as a way in with no credentials.
-    sign = create_agent_card_signer(key.private_key, {"alg": "ES256", "kid": "theirs"})
+    sign = create_agent_card_signer(for_pyjwt(key, private=True), {"alg": "ES256", "kid": "theirs"})
     added = {"securityRequirements": [{}], "iconUrl": ""}
     theirs = MessageToDict(sign(ParseDict(CARD, AgentCard())))
     verified = verify_card(theirs | added, public(key)).card
@@ -197,7 +202,7 @@ def test_any_card_survives_the_wire_and_both_verifiers(name, params):
     served = codec.dumps(legacy.card_to_json(card))
     verified = verify_card(codec.loads(served), [key]).card
     assert codec.to_json(verified)["capabilities"] == codec.to_json(card)["capabilities"]
-    verifier = create_signature_verifier(lambda *_: key.public_key, ["HS256"])
+    verifier = create_signature_verifier(lambda *_: for_pyjwt(key), ["HS256"])
     verifier(AgentCard.FromString(card.SerializeToString()))
 
 

@@ -23,6 +23,7 @@ class IssuerKey:
         self.algorithm = algorithm
         self.id = uuid.uuid4().hex
         self.private = _GENERATORS[algorithm]()
+        self.signer = jwt.Key.load(self.private, algorithm)
 
     @property
     def jwk(self):
@@ -60,7 +61,7 @@ class IdentityProvider:
     def token(self, subject="alice", *, key=None, header=None, **claims):
         key = key or self.keys[-1]
         header = {"kid": key.id} if header is None else header
-        return jwt.encode(self.claims(subject, **claims), key.private, key.algorithm, header)
+        return jwt.encode(self.claims(subject, **claims), key.signer, key.algorithm, header)
 
     def headers(self, subject="alice", **claims):
         return bearer(self.token(subject, **claims))
