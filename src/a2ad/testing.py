@@ -21,6 +21,8 @@ from a2ad.service.store.contract import Signal
 
 # A step that is still in flight after this long is taken to be waiting for the test.
 _SECONDS_TO_SETTLE = 2
+# A look that takes longer was held up by a stall of the machine, in which no step got on either.
+_SECONDS_FOR_A_LOOK = 0.05
 _servers: dict[Client | BlockingClient, tuple[Server, "MovableClock"]] = {}
 
 
@@ -63,14 +65,16 @@ class MovableClock(Clock):
 
 
 async def _settle(server: Server) -> None:
-    until, calm = time.monotonic() + _SECONDS_TO_SETTLE, 0
-    while calm < 2 and time.monotonic() < until:
+    waited, calm = 0.0, 0
+    while calm < 2 and waited < _SECONDS_TO_SETTLE:
+        began = time.monotonic()
         await server.scheduler.claim()
         # What it has claimed may be done after the pause, with more tasks still in the queue.
         was_busy = server.scheduler.is_busy
         await asyncio.sleep(0.002)
         is_busy = server.scheduler.is_busy or not server.committer.idle.is_set()
         calm = 0 if was_busy or is_busy else calm + 1
+        waited += min(time.monotonic() - began, _SECONDS_FOR_A_LOOK)
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ import pytest
 
 from a2ad import testing
 from a2ad.client import TaskFailed
+from tests.support.waiting import skip
 from tests.waits.kit import also_replayed, post
 
 
@@ -109,6 +110,23 @@ async def test_advance_expires_a_timeout_around_a_step_that_hangs(agent, monkeyp
         task = await client.send("go", wait=False)
         await testing.advance(client, "1h")
         assert (await client.wait(task)).text == "timed out"
+
+
+async def test_advance_waits_for_the_tasks_though_the_machine_stalls(agent):
+    async def stall():
+        skip()
+
+    @agent.skill(durable=True)
+    async def skill(run):
+        for _ in range(3):
+            await run.sleep("1h")
+            for _ in range(10):
+                await run.step("stall", stall)
+
+    async with testing.serve(agent) as client:
+        task = await client.send("go", wait=False)
+        await testing.advance(client, "4h")
+        assert (await client.get(task)).done
 
 
 async def test_advance_refuses_a_bad_duration_and_a_client_whose_server_has_gone(agent, days):
