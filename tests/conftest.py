@@ -46,6 +46,10 @@ def pytest_collection_finish():
 async def stack():
     async with AsyncExitStack() as stack:
         yield stack
+    # A task that is collected later would log its unread exception in another test's `caplog`.
+    asyncio.get_running_loop().set_exception_handler(
+        lambda loop, context: loop.is_closed() or loop.default_exception_handler(context)
+    )
 
 
 @pytest.fixture

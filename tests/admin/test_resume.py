@@ -17,7 +17,7 @@ from a2ad.service.admin import resume as resuming
 from a2ad.service.store.contract import StoreUnavailable
 from a2ad.service.store.payloads import LASTING
 from tests.support.servers import local_server
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually
 from tests.support.wire import open_wire, text_of
 from tests.waits.kit import also_replayed, both_stores, held, owes_nothing, post, result
 
@@ -314,14 +314,14 @@ async def test_a_timeout_that_ended_the_task_starts_over(
     @agent.skill(durable=True)
     async def work(run):
         await run.step("before", world.call, "before")
-        seconds = 0.1 if world.broken else 60
-        async with (run.timeout if durable_timeout else asyncio.timeout)(seconds):
+        async with (run.timeout if durable_timeout else asyncio.timeout)(TIMEOUT):
             return await run.step("slow", gates.through, "slow")
 
-    world.broken = {"time"}
     wire = await replica()
-    task = await failed(wire, await wire.send())
-    world.broken = set()
+    task = await wire.send(wait=False)
+    await gates.has("slow")
+    wire.skip()
+    task = await failed(wire, task)
     gates.open_all()
     assert await result(wire, await resume(task)) == "slow"
     assert world.calls == {"before": 1}
@@ -577,7 +577,7 @@ async def test_a_timeout_that_another_branch_went_on_from_is_replayed(
         async def pay():
             await run.step("quote", world.call, "quote")
             try:
-                async with (run.timeout if durable_timeout else asyncio.timeout)(0.1):
+                async with (run.timeout if durable_timeout else asyncio.timeout)(TIMEOUT):
                     return await run.step("card", gates.through, "card")
             except TimeoutError:
                 return await run.step("invoice", world.call, "invoice")
@@ -591,7 +591,10 @@ async def test_a_timeout_that_another_branch_went_on_from_is_replayed(
 
     world.broken = {"ship"}
     wire = await replica()
-    task = await failed(wire, await wire.send())
+    task = await wire.send(wait=False)
+    await gates.has("card")
+    wire.skip()
+    task = await failed(wire, task)
     world.broken, entered = set(), gates.entered[:]
     gates.open_all()
     assert await result(wire, await resume(task, SKIP)) == "invoice"

@@ -74,9 +74,9 @@ async def test_a_silent_skill_outlasts_a_proxys_idle_limit(serve, binding, keepa
     async with (
         ProxiedAgent(server.url, idle=0.3) as proxied,
         # The task is silent for longer than any one run of failures may last.
-        connect(proxied.url, binding=binding, retry_for=0.5) as client,
+        connect(proxied.url, binding=binding, retry_for=2.5) as client,
     ):
-        task = await client.send("1", {"pause": 1.5}, skill="count")
+        task = await client.send("1", {"pause": 0.5 if keepalive < 1 else 3.5}, skill="count")
         assert task.state is State.COMPLETED
         assert proxied.cuts or keepalive < 1
 

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import signal
-import time
 from contextlib import aclosing, suppress
 
 import pytest
@@ -18,7 +17,8 @@ from tests.support.receiver import hang
 from tests.support.waiting import eventually
 from tests.support.wire import folded, message, text_of
 
-LEASE = 2.0
+# A stall of the whole machine for two seconds must not end it.
+LEASE = 3.0
 SHORT_LEASE = f"--lease={LEASE}"
 GATED = {"wait": False, "metadata": {"gate": "open"}}
 
@@ -34,7 +34,7 @@ async def start_one_of_each(wire, ledger):
 async def test_a_silent_or_blocking_skill_outlasts_the_lease(replicas, dial, ledger, tmp_path):
     a, b = [await dial(server) for server in await replicas(2, SHORT_LEASE)]
     silent = await a.send("silent", **GATED)
-    blocking = await a.send("blocking", skill="block", metadata={"pause": 2.5 * LEASE})
+    blocking = await a.send("blocking", skill="block", metadata={"pause": 1.5 * LEASE})
     assert (await b.get(silent)).status.state == WORKING
     (tmp_path / "open").touch()
     assert [(await b.at_rest(task)).status.state for task in (silent, blocking)] == [COMPLETED] * 2
@@ -48,12 +48,10 @@ async def test_a_killed_replicas_tasks_are_taken_over(replicas, dial, ledger, tm
     doomed, survivor = await replicas(2, *flags)
     plain, durable = await start_one_of_each(await dial(doomed), ledger)
     await doomed.kill()
-    killed_at = time.monotonic()
     (tmp_path / "open").touch()
 
     wire = await dial(survivor)
     assert text_of(await wire.at_rest(durable)) == chunk_text("a")
-    print(f"Taken over after {time.monotonic() - killed_at:.1f} s")
     assert ledger.pids("durable", "ran first") == [doomed.process.pid]
     assert ledger.pids("durable", "ran second") == [survivor.process.pid]
     failed = (await wire.at_rest(plain)).status

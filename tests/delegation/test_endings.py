@@ -11,7 +11,7 @@ from a2ad import Agent, Run
 from a2ad.client import TaskFailed
 from a2ad.service.tasks.writer import TaskWriter
 from tests.support.servers import crash
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, skip
 
 
 @pytest.fixture
@@ -54,9 +54,13 @@ async def test_a_cancel_at_any_moment_leaves_no_child_running(relay, worker, sta
 
 
 async def test_a_time_limit_cancels_the_child(relay, worker, start):
-    relay(worker.url, timeout=1)
+    relay(worker.url, timeout=TIMEOUT)
+    client = await start()
+    task = await client.send("slow", wait=False)
+    await eventually(lambda: worker.calls)
+    skip()
     with pytest.raises(TaskFailed, match="time limit"):
-        await (await start()).send("slow")
+        await client.wait(task)
     await worker.comes_to("CANCELED")
 
 

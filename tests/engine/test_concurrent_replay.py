@@ -8,7 +8,7 @@ import pytest
 from a2ad import Rejected
 from a2ad.core import lifecycle
 from tests.support.servers import begin_drain
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, skip
 from tests.support.wire import text_of
 
 
@@ -102,6 +102,8 @@ async def test_a_step_that_timed_out_times_out_again_without_running(agent, boot
     booked, timed_out = [], asyncio.Event()
 
     async def book():
+        if not timed_out.is_set():
+            skip()
         await timed_out.wait()
         booked.append("a room")
         return f"booking {len(booked)}"
@@ -109,7 +111,7 @@ async def test_a_step_that_timed_out_times_out_again_without_running(agent, boot
     @agent.skill(durable=True)
     async def work(run):
         try:
-            async with asyncio.timeout(0.03):
+            async with asyncio.timeout(TIMEOUT):
                 booking = await run.step("book", book)
         except TimeoutError:
             timed_out.set()

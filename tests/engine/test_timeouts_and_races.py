@@ -9,7 +9,7 @@ import pytest
 from a2ad.core.extensions import QUESTION_ID
 from a2ad.core.lifecycle import is_held
 from tests.support.durable import both_stores, forever, on_postgres, outcome
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, skip
 
 SOON, NEVER = 0.03, 3600
 
@@ -19,6 +19,14 @@ def always(seen):
     assert len(seen) > 1
     assert seen == [seen[0]] * len(seen)
     return seen[0]
+
+
+async def time_out(wire, has_begun):
+    """Send a task, and let its TIMEOUT run out once it has got so far. Returns it at rest."""
+    task = await wire.send(wait=False)
+    await eventually(has_begun)
+    skip()
+    return await wire.at_rest(task)
 
 
 async def direct(seconds, work):
@@ -72,19 +80,18 @@ async def test_a_call_that_timed_out_does_so_again_at_once(deploy, call, limit):
 
     async def work(run):
         try:
-            seen.append(await limit(NEVER if seen else SOON, partial(call, run, "slow")))
+            seen.append(await limit(NEVER if seen else TIMEOUT, partial(call, run, "slow")))
         except TimeoutError:
             seen.append(await call(run, "refund"))
         return (await run.ask("And now?")).text
 
-    task = await (await deploy(work)).send()
+    task = await time_out(await deploy(work), lambda: call.made)
     call.go.set()
     wire = await deploy(work)
 
     assert outcome(await wire.send("done", task=task)) == ("COMPLETED", "done")
     assert set(seen) == {"REFUND"}
-    # On a busy machine the time may be up before the call has begun.
-    assert call.made in (["slow", "refund"], ["refund"])
+    assert call.made == ["slow", "refund"]
 
 
 @every_timeout
@@ -142,7 +149,7 @@ async def test_of_nested_timeouts_the_same_one_fires_again(deploy, call, first):
     seen = []
 
     async def work(run):
-        outer, inner = (SOON, NEVER) if first == "outer" else (NEVER, SOON)
+        outer, inner = (TIMEOUT, NEVER) if first == "outer" else (NEVER, TIMEOUT)
         if seen:
             outer, inner = inner, outer
         try:
@@ -154,22 +161,28 @@ async def test_of_nested_timeouts_the_same_one_fires_again(deploy, call, first):
             seen.append("outer")
         return (await run.ask("And now?")).text
 
-    task = await (await deploy(work)).send()
+    task = await time_out(await deploy(work), lambda: call.made)
 
     assert outcome(await (await deploy(work)).send("done", task=task)) == ("COMPLETED", "done")
     assert set(seen) == {first}
 
 
 async def test_replayed_timeouts_use_none_of_the_skills_time_limit(deploy):
+    begun = []
+
+    async def hang():
+        begun.append(True)
+        await forever()
+
     async def work(run):
         with suppress(TimeoutError):
-            await direct(0.3, partial(run.step, "hang", forever))
+            await direct(TIMEOUT, partial(run.step, "hang", hang))
         for n in range(6):
             await run.ask(f"Question {n}?")
         return "done"
 
-    wire = await deploy(work, timeout=1.5)
-    task = await wire.send()
+    wire = await deploy(work, timeout=3 * TIMEOUT)
+    task = await time_out(wire, lambda: begun)
     for _ in range(6):
         task = await wire.send("yes", task=task)
 
@@ -223,7 +236,7 @@ async def until_it_shows(wire, task, *wanted):
     async def shows_it():
         return outcome(await wire.get(task)) == wanted
 
-    await eventually(shows_it, 5)
+    await eventually(shows_it, 10)
 
 
 @every_timeout
@@ -232,13 +245,15 @@ async def test_a_timeout_around_a_question_fires_and_does_so_on_a_replay(deploy,
 
     async def work(run):
         try:
-            await limit(NEVER if seen else SOON, partial(run.ask, "Approve?"))
+            await limit(NEVER if seen else TIMEOUT, partial(run.ask, "Approve?"))
         except TimeoutError:
             seen.append("timed out")
         return (await run.ask("What instead?")).text
 
     wire = await deploy(work)
     task = await wire.send()
+    assert outcome(task) == ("INPUT_REQUIRED", "Approve?")
+    skip()
     await until_it_shows(wire, task, "INPUT_REQUIRED", "What instead?")
 
     named = {QUESTION_ID: (await wire.get(task)).status.message.message_id}
@@ -455,16 +470,17 @@ async def test_a_run_that_parks_is_not_cancelled(deploy, unwinding):
 @pytest.mark.parametrize("how", ["handover", "crash", "cancel", "time limit"])
 async def test_a_run_is_cancelled_only_if_its_task_has_ended(deploy, call, unwinding, how):
     unwinding.wait = lambda run: call(run, "slow")
-    wire = await deploy(unwinding.skill, timeout=0.1 if how == "time limit" else None)
+    wire = await deploy(unwinding.skill, timeout=TIMEOUT if how == "time limit" else None)
     task = await wire.send(wait=False)
-    if how != "time limit":
-        await eventually(lambda: call.made)
+    await eventually(lambda: call.made)
     if how == "handover":
         await wire.server.stop()
     elif how == "crash":
         await deploy(unwinding.skill)
     elif how == "cancel":
         await wire.cancel(task)
+    else:
+        skip()
 
     assert await unwinding.seen.get() is (how in ("cancel", "time limit"))
 
@@ -524,9 +540,12 @@ async def in_a_sibling(run):
 
 
 async def after_a_step(run):
+    has_run = asyncio.Event()
     try:
-        async with asyncio.timeout(0.3):
-            await run.step("slow", asyncio.sleep, 0.2)
+        async with asyncio.timeout(TIMEOUT):
+            await run.step("slow", has_run.set)
+            if has_run.is_set():
+                skip()
             await asyncio.sleep(0.2)
     except TimeoutError:
         return await run.step("late", str, "late")
@@ -557,8 +576,17 @@ async def around_a_queue(run):
     return await asyncio.gather(produce(), consume())
 
 
-@pytest.mark.parametrize("body", [spent, in_a_sibling, after_a_step, around_a_lock, around_a_queue])
-async def test_a_timeout_that_cancels_no_call_fires_on_a_replay_too(deploy, body):
+@pytest.mark.parametrize(
+    ("body", "timed_out"),
+    [
+        (spent, "late"),
+        (in_a_sibling, 0),
+        (after_a_step, "late"),
+        (around_a_lock, ["a", None]),
+        (around_a_queue, [None, None]),
+    ],
+)
+async def test_a_timeout_that_cancels_no_call_fires_on_a_replay_too(deploy, body, timed_out):
     seen = []
 
     async def work(run):
@@ -568,7 +596,7 @@ async def test_a_timeout_that_cancels_no_call_fires_on_a_replay_too(deploy, body
     task = await (await deploy(work)).send()
 
     assert outcome(await (await deploy(work)).send("yes", task=task)) == ("COMPLETED", "yes")
-    always(seen)
+    assert always(seen) == timed_out
 
 
 async def test_polling_does_not_keep_a_cut_off_step_from_starting_again(deploy):

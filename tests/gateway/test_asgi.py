@@ -24,7 +24,7 @@ from a2ad.core.methods import GRPC, HTTP_JSON, JSONRPC
 from a2ad.service import memory
 from tests.support.certificates import Authority
 from tests.support.mounted import asgi_app, free_listener, hosting, mounted_server, url_of
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, fast_forward
 from tests.support.wire import BINDINGS, text_of
 
 CARD = "/.well-known/agent-card.json"
@@ -57,7 +57,7 @@ def raw(stack):
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         link.connect(("127.0.0.1", httpx.URL(server.url).port))
         reader, writer = await asyncio.open_connection(sock=link)
-        stack.callback(writer.transport.abort)
+        stack.callback(lambda: writer.transport.abort())  # A writer that is collected closes.
         own = ("Host: localhost", "A2A-Version: 1.0", "Content-Type: application/json")
         line = f"{line.replace(' ', ' /a2a')} HTTP/1.1"
         writer.write("\r\n".join([line, *own, *headers, "\r\n"]).encode())
@@ -212,7 +212,7 @@ async def test_calls_end_when_their_callers_leave(mount, dial, raw, release, mid
 
 
 async def test_limits_on_a_body(mount, dial, raw):
-    server = await mount(max_request_bytes="100kB", http_stall_timeout=0.2)
+    server = await mount(max_request_bytes="100kB", http_stall_timeout=TIMEOUT)
     with pytest.raises(A2AError, match="larger than the limit"):
         await (await dial(server, HTTP_JSON)).send("x" * 110_000)
     reader, _ = await raw(server, "POST /", "Content-Length: 999999", "Expect: 100-continue")
@@ -222,13 +222,15 @@ async def test_limits_on_a_body(mount, dial, raw):
     assert b" 413 " in await reader.readline()
     reader, _ = await raw(server, "POST /", "Content-Length: 9", "Expect: 100-continue")
     assert b" 100 " in await reader.readline()
-    await reader.readuntil(b"the body stalled after 0 bytes")
+    await fast_forward(reader.readuntil(b"the body stalled after 0 bytes"))
 
 
 @pytest.mark.parametrize("cause", ["it stalls", "others need its room"])
 async def test_a_reader_that_stops_is_dropped(agent, mount, dial, raw, monkeypatch, cause):
     agent.skill(lambda run: "x" * 8_000_000, id="large")
-    server = await mount(memory_budget="2MiB", http_stall_timeout=1 if cause == "it stalls" else 99)
+    server = await mount(
+        memory_budget="2MiB", http_stall_timeout=TIMEOUT if cause == "it stalls" else 99
+    )
     wire, budget = await dial(server, HTTP_JSON), server.dispatcher.memory
     first, second = [await wire.send(skill="large") for _ in range(2)]
     await eventually(lambda: not budget.used())
@@ -237,7 +239,7 @@ async def test_a_reader_that_stops_is_dropped(agent, mount, dial, raw, monkeypat
     assert b" 200 " in await reader.readline()
     if cause == "others need its room":
         assert len(text_of(await wire.get(second))) == 8_000_000
-    await eventually(lambda: not budget.used())
+    await fast_forward(eventually(lambda: not budget.used()))
     assert len(await reader.read()) < 8_000_000
 
 

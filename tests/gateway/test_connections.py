@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from a2ad import InputRequired, Run
+from a2ad.core.lifecycle import INPUT_REQUIRED
 from a2ad.service.bindings.gateway import connections, sse
 from tests.gateway.documents import fetch, send
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, fast_forward, skip
 
 HEADERS = "Host: localhost\r\nA2A-Version: 1.0\r\nContent-Type: application/json\r\n"
 
@@ -35,27 +36,29 @@ def connect(start, stack):
 
 @pytest.mark.parametrize("sent", [b"", b"POST / HTTP/1.1\r\nHost: loc"])
 async def test_a_connection_with_no_whole_head_is_closed(start, connect, sent):
-    await start(http_idle_timeout=0.05)
+    await start(http_idle_timeout=TIMEOUT)
     reader, _ = await connect(sent)
-    assert await reader.read() == b""
+    assert await fast_forward(reader.read()) == b""
 
 
 async def test_the_idle_timeout_spares_a_call_in_progress(start, connect, release):
-    http = await start(http_idle_timeout=0.3)
+    http = await start(http_idle_timeout=TIMEOUT)
     call = asyncio.create_task(fetch(http, "POST", "/message:send", json=send(skill="wait")))
-    for _ in range(2):
-        await (await connect(b""))[0].read()
+    await eventually(lambda: start.server.scheduler.load)
+    idle, _ = await connect(b"")
+    await fast_forward(idle.read())
     release.set()
     assert (await call)[1]["task"]["status"]["state"] == "TASK_STATE_COMPLETED"
 
 
 async def test_a_body_that_trickles_is_refused(start, connect):
-    await start(http_stall_timeout=0.2)
+    await start(http_stall_timeout=TIMEOUT)
     reader, writer = await connect(post_head(100_000))
     reply = asyncio.create_task(reader.readuntil(b"}}"))
     while not reply.done():
         writer.write(b" ")
-        await asyncio.wait([reply], timeout=0.02)
+        await asyncio.wait([reply], timeout=0.01)
+        skip(1)
     assert b"the body stalled" in reply.result()
 
 
@@ -75,7 +78,7 @@ async def test_a_caller_that_waits_to_be_asked_for_its_body_is_asked(start, conn
 
 
 @pytest.mark.parametrize("platform", [sys.platform, "without TCP_USER_TIMEOUT"])
-async def test_a_subscriber_that_never_reads_is_dropped(start, agent, monkeypatch, platform):
+async def test_a_subscriber_that_never_reads_is_dropped(start, agent, dial, monkeypatch, platform):
     @agent.skill
     async def flood(run: Run):
         """Write more than the sockets' buffers hold, then wait."""
@@ -83,16 +86,19 @@ async def test_a_subscriber_that_never_reads_is_dropped(start, agent, monkeypatc
             await out.write("x" * 12_000_000)
         raise InputRequired("More?")
 
+    async def has_written(task):
+        return (await start.server.store.row(task.id)).state == INPUT_REQUIRED
+
     monkeypatch.setattr(connections, "sys", SimpleNamespace(platform=platform))
-    http = await start(http_stall_timeout=1)
-    _, reply = await fetch(http, "POST", "/message:send", json=send(skill="flood"))
+    await start(http_stall_timeout=0.2)  # Really so short, since the kernel's clock cannot skip.
+    task = await (await dial(start.server)).send(skill="flood", wait=False)
+    await eventually(lambda: has_written(task))
     streams = start.server.tasks.feeds.by_task
     with socket.socket() as deaf:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         deaf.connect(("127.0.0.1", start.server.addresses.port))
-        path = f"/tasks/{reply['task']['id']}"
-        deaf.sendall(f"GET {path}:subscribe HTTP/1.1\r\n{HEADERS}\r\n".encode())
-        await eventually(lambda: streams)
+        deaf.sendall(f"GET /tasks/{task.id}:subscribe HTTP/1.1\r\n{HEADERS}\r\n".encode())
+        assert await asyncio.to_thread(deaf.recv, 12) == b"HTTP/1.1 200"
         await eventually(lambda: not streams)
 
 

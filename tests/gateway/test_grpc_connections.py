@@ -7,6 +7,7 @@ import pytest
 
 from a2ad.core.methods import METHODS
 from a2ad.service.bindings import grpc_port, grpc_transfers
+from tests.support.waiting import eventually
 from tests.support.wire import text_of
 
 DATA, HEADERS, SETTINGS, PING, GOAWAY = 0, 1, 4, 6, 7
@@ -33,21 +34,21 @@ def half_a_call(method):
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS)
 
 
-@pytest.fixture(autouse=True)
-def hurried(monkeypatch):
-    for name, value in grpc_port._OPTIONS.items():
-        if name.endswith("_ms"):
-            monkeypatch.setitem(grpc_port._OPTIONS, name, min(value, 500))
+@pytest.fixture
+def shorten(monkeypatch):
+    """Those of grpcio's limits whose names end so. Its clock cannot skip."""
+
+    def shorten(ending):
+        for name, value in grpc_port._OPTIONS.items():
+            if name.endswith(ending):
+                monkeypatch.setitem(grpc_port._OPTIONS, name, min(value, 300))
+
+    return shorten
 
 
 @pytest.fixture
-async def server(agent, serve):
-    return await serve(agent)
-
-
-@pytest.fixture
-def frames_until_closed(server, stack):
-    async def frames_until_closed(sent, answers_pings):
+def frames_until_closed(stack):
+    async def frames_until_closed(server, sent, answers_pings):
         host, _, port = server.grpc_address.rpartition(":")
         reader, writer = await asyncio.open_connection(host, port)
         stack.callback(writer.close)
@@ -73,13 +74,22 @@ def frames_until_closed(server, stack):
         pytest.param(PREFACE, True, id="idle"),
     ],
 )
-async def test_a_connection_that_does_nothing_is_closed(frames_until_closed, sent, answers_pings):
-    assert GOAWAY in [kind async for kind, _ in frames_until_closed(sent, answers_pings)]
+async def test_a_connection_that_does_nothing_is_closed(
+    agent, serve, shorten, frames_until_closed, sent, answers_pings
+):
+    shorten("_ms")
+    frames = frames_until_closed(await serve(agent), sent, answers_pings)
+    assert GOAWAY in [kind async for kind, _ in frames]
 
 
-async def test_a_call_in_progress_is_spared(server, dial, release, frames_until_closed):
+async def test_a_call_in_progress_is_spared(
+    agent, serve, shorten, dial, release, frames_until_closed
+):
+    shorten(("idle_ms", "keepalive_time_ms"))
+    server = await serve(agent)
     call = asyncio.create_task((await dial(server)).send(skill="wait"))
-    async for _ in frames_until_closed(PREFACE, True):
+    await eventually(lambda: server.scheduler.load)
+    async for _ in frames_until_closed(server, PREFACE, True):
         pass
     release.set()
     assert text_of(await call) == "released"
@@ -87,7 +97,9 @@ async def test_a_call_in_progress_is_spared(server, dial, release, frames_until_
 
 @pytest.mark.timeout(30)
 @pytest.mark.parametrize("method", ["SendMessage", "SubscribeToTask"])
-async def test_a_request_that_stalls_is_refused(frames_until_closed, monkeypatch, method):
+async def test_a_request_that_stalls_is_refused(
+    agent, serve, frames_until_closed, monkeypatch, method
+):
     monkeypatch.setattr(grpc_transfers, "_MESSAGE_SECONDS", 0.05)
-    frames = frames_until_closed(PREFACE + half_a_call(method), True)
-    assert b"did not arrive" in b"".join([payload async for _, payload in frames])
+    frames = frames_until_closed(await serve(agent), PREFACE + half_a_call(method), True)
+    assert await anext((True async for _, payload in frames if b"did not arrive" in payload), False)

@@ -7,17 +7,17 @@ from a2ad.core.methods import HTTP_JSON, JSONRPC
 from tests.gateway.documents import fetch, send
 from tests.support.http_wire import frames
 from tests.support.proxy import Proxy
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, fast_forward
 
 
 async def test_comments_hold_a_silent_stream_open_through_a_proxy(start, release):
-    http = await start(sse_keepalive=0.02)
-    async with Proxy(start.server.addresses.port, idle=1) as proxy:
+    http = await start(sse_keepalive=TIMEOUT / 2)
+    async with Proxy(start.server.addresses.port, idle=TIMEOUT) as proxy:
         url = f"http://127.0.0.1:{proxy.port}/message:stream"
         async with http.post(url, json=send(skill="wait")) as response:
             assert response.headers["X-Accel-Buffering"] == "no"
-            for _ in range(60):
-                await response.content.readuntil(b": keep-alive\n\n")
+            for _ in range(3):
+                await fast_forward(response.content.readuntil(b": keep-alive\n\n"))
             release.set()
             events = [frame.data async for frame in frames(response)]
     assert events[-1]["statusUpdate"]["status"]["state"] == "TASK_STATE_COMPLETED"

@@ -12,6 +12,7 @@ from a2ad import AuthRequired, Failed, File, InputRequired, Rejected
 from a2ad.core import errors, lifecycle
 from a2ad.core.parts import Content
 from a2ad.generated import a2a_pb2 as pb
+from tests.support.waiting import TIMEOUT, skip
 from tests.support.wire import folded, message, state_of, text_of
 
 
@@ -224,20 +225,21 @@ async def test_a_credential_reaches_the_skill_and_stays_out_of_the_history(agent
 
 
 async def test_the_time_limit_leaves_out_parked_time(agent, start):
-    @agent.skill(timeout=1)
+    @agent.skill(timeout=TIMEOUT)
     async def limited(run):
         if run.text == "ask":
             raise InputRequired("?")
         if run.text == "hang":
+            skip()
             await asyncio.Event().wait()
         await asyncio.sleep(0.01)
 
-    wire = await start()
+    wire = await start(lease="1h")
     parked = await wire.send("ask")
     late = await wire.send("hang")
 
     assert late.status.state == lifecycle.FAILED
-    assert "time limit of 1 s" in text_of(late.status.message)
+    assert f"time limit of {TIMEOUT} s" in text_of(late.status.message)
     assert (await wire.send("finish", task=parked)).status.state == lifecycle.COMPLETED
 
 

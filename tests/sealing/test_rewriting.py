@@ -24,7 +24,7 @@ pytestmark = pytest.mark.interop
 @pytest.fixture
 def opened(stack, store):
     async def opened(*keys, location=store):
-        node = store_at(location, keys=keys, lease=0.5)
+        node = store_at(location, keys=keys, lease=3)
         await node.open(serving=True)
         stack.push_async_callback(node.close)
         return node

@@ -10,17 +10,22 @@ import pytest
 from a2ad import Agent, testing
 from a2ad.core.errors import InternalError
 from a2ad.core.lifecycle import FAILED
+from a2ad.service.store.sqlite import SqliteStore
 from tests.support.servers import crash
 from tests.support.waiting import eventually
 from tests.support.wire import text_of
 
 
-async def test_it_opens_before_tasks_resume_and_closes_after_they_have_drained(serve, dial):
-    log, release = [], asyncio.Event()
+async def test_it_opens_before_tasks_resume_and_closes_after_they_have_drained(
+    serve, dial, monkeypatch
+):
+    log, release, join = [], asyncio.Event(), SqliteStore.join
+    # A server is given no task until it has joined the store's nodes.
+    monkeypatch.setattr(SqliteStore, "join", lambda *args: log.append("join") or join(*args))
 
     @asynccontextmanager
     async def lifespan(agent):
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0)
         log.append("open")
         yield "pool"
         log.append("close")
@@ -46,7 +51,7 @@ async def test_it_opens_before_tasks_resume_and_closes_after_they_have_drained(s
     await eventually(lambda: server.scheduler.draining)
     release.set()
     await stopping
-    assert log == ["open", "pool", "close", "open", "pool", "pool still", "close"]
+    assert log == ["open", "join", "pool", "close", "open", "join", "pool", "pool still", "close"]
     with pytest.raises(RuntimeError, match="only while a server runs it"):
         _ = agent.resources
 

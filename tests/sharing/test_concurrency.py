@@ -7,9 +7,10 @@ import pytest
 from a2ad import Agent
 from a2ad.core.errors import ResourceExhausted
 from a2ad.core.lifecycle import COMPLETED, SUBMITTED, WORKING
+from a2ad.service.runtime import durable
 from tests.sharing.kit import send_all, states
 from tests.support.servers import crash
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, fast_forward, skip
 from tests.waits.kit import both_stores, held, postgres_only, result, suspended
 
 
@@ -55,9 +56,10 @@ async def test_it_is_exact_over_replicas_that_are_sent_tasks_at_once(gates, repl
 @both_stores
 @pytest.mark.parametrize("how", ["cancel", "abort", "purge", "timeout", "kill"])
 async def test_the_next_starts_however_the_holder_goes(gates, callers, command, dial, how):
-    agent = gated(gates, concurrency=1, timeout=0.5 if how == "timeout" else None)
-    alice, bob = await callers("alice", "bob", agents=[agent])
+    agent = gated(gates, concurrency=1, timeout=TIMEOUT if how == "timeout" else None)
+    alice, bob = await callers("alice", "bob", agents=[agent], lease="1h")
     holder = await alice.send("holder", wait=False)
+    await gates.has("holder")
     gates.open("next")
     waiter = await bob.send("next", wait=False)
     if how == "cancel":
@@ -66,6 +68,8 @@ async def test_the_next_starts_however_the_holder_goes(gates, callers, command, 
         await command("abort", holder.id)
     elif how == "purge":
         await command("purge", "custom:alice", "--yes")
+    elif how == "timeout":
+        skip()
     elif how == "kill":
         await crash(alice.server)
         [bob] = await callers("bob", agents=[agent])
@@ -136,19 +140,25 @@ async def test_a_task_that_waits_has_no_place_and_is_not_refused_one(agent, gate
     assert gates.most_inside == 1
 
 
-async def test_a_task_that_wakes_in_memory_leaves_it_if_no_place_comes(agent, gates, replica):
+async def test_a_task_that_wakes_in_memory_leaves_it_if_no_place_comes(
+    agent, gates, replica, monkeypatch
+):
+    monkeypatch.setattr(durable, "_SHORTEST_SUSPENSION_MS", 3_600_000)
+
     @agent.skill(durable=True, concurrency=1)
     async def work(run):
         if run.text == "nap":
             await run.step("ready", gates.through, "ready")
-            await run.sleep(0.5)
+            await run.sleep(TIMEOUT)
         return await gates.through(run.text)
 
     wire = await replica()
     napping, _ = await send_all(wire, ["nap", "busy"])
     gates.open("ready")
     await gates.has("busy")
-    await eventually(lambda: not wire.server.scheduler.execution_of(napping.id))
+    assert wire.server.scheduler.execution_of(napping.id)
+    wire.skip()
+    await fast_forward(eventually(lambda: not wire.server.scheduler.execution_of(napping.id)))
     gates.open_all()
     assert await result(wire, napping) == "nap"
     assert (gates.entered, gates.most_inside) == (["ready", "busy", "nap"], 1)

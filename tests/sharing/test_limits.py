@@ -12,7 +12,7 @@ from a2ad.service.store.contract import Signal
 from a2ad.service.tasks.places import skill_lane
 from tests.sharing.kit import Gates, send_all
 from tests.support.servers import crash
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, skip
 from tests.waits.kit import (
     also_replayed,
     both_stores,
@@ -118,7 +118,7 @@ async def test_a_def_step_keeps_its_place_until_it_really_returns(
 
     monkeypatch.setattr(Thread, "returned", note_timeout)
 
-    @step(limit=ONE, timeout=0.05, tries=3, backoff=0)
+    @step(limit=ONE, timeout=TIMEOUT, tries=3, backoff=0)
     def slow():
         gates.block(f"try {len(gates.entered) + 1}")
 
@@ -130,8 +130,11 @@ async def test_a_def_step_keeps_its_place_until_it_really_returns(
     task = await wire.send(skill="overrun", wait=False)
     for number in (1, 2):
         await gates.has(f"try {number}")
+        skip()
         await timed_out.get()
         gates.open(f"try {number}")
+    await gates.has("try 3")
+    skip()
     assert (await wire.at_rest(task)).status.state == FAILED
     gates.open("next")
     waiter = await wire.send("next", wait=False)
@@ -252,15 +255,17 @@ async def test_a_waiter_that_times_out_leaves_the_line(agent, calling, gates, re
     @agent.skill(durable=True)
     async def impatient(run):
         try:
-            async with run.timeout(0.2):
+            async with run.timeout(TIMEOUT):
                 return await run.step("call", call, "never")
         except TimeoutError:
             await gates.through("given up")
 
-    wire = await replica()
+    wire = await replica(lease="1h")
     await wire.send("holder", wait=False)
     await gates.has("holder")
-    await wire.send(skill="impatient", wait=False)
+    task = await wire.send(skill="impatient", wait=False)
+    await eventually(lambda: wire.server.store.operations(task.id))
+    wire.skip()
     await gates.has("holder", "given up")
     gates.open("holder")
     gates.open("last")

@@ -3,9 +3,9 @@
 import asyncio
 
 from a2ad import step
-from a2ad.core.lifecycle import COMPLETED, FAILED, SUBMITTED, WORKING
+from a2ad.core.lifecycle import COMPLETED, SUBMITTED, WORKING
 from tests.sharing.kit import send_all, states
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, skip
 from tests.waits.kit import postgres_only, request, result
 
 
@@ -83,7 +83,7 @@ async def test_threads_are_shared_among_callers(agent, gates, callers):
 
 
 async def test_waiting_for_a_thread_is_no_part_of_a_steps_timeout(agent, gates, replica):
-    @step(timeout=0.5)
+    @step(timeout=TIMEOUT)
     def quick():
         return "done"
 
@@ -91,13 +91,16 @@ async def test_waiting_for_a_thread_is_no_part_of_a_steps_timeout(agent, gates, 
     async def work(run):
         if run.text == "hog":
             return await run.step("block", gates.block, "hog")
-        asyncio.get_running_loop().call_later(0.6, gates.open, "hog")
         return await run.step("quick", quick)
 
     wire = await replica(threads=1)
     await wire.send("hog", wait=False)
     await gates.has("hog")
-    assert (await wire.send()).status.state != FAILED
+    task = await wire.send(wait=False)
+    await eventually(lambda: wire.server.scheduler.step_threads.room._waiting)
+    skip(2 * TIMEOUT)
+    gates.open("hog")
+    assert await result(wire, task) == "done"
 
 
 @postgres_only

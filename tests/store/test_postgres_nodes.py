@@ -217,9 +217,10 @@ async def test_what_an_unanswered_claim_took_comes_with_the_next(pair, sql, tabl
 
 
 async def test_a_blocked_event_loop_keeps_its_lease(join, postgres_url):
-    a, _ = [await join(PostgresStore(postgres_url, lease=SHORT_LEASE)) for _ in range(2)]
+    # Long enough to outlast a stall of the whole machine, which does end a lease.
+    a, _ = [await join(PostgresStore(postgres_url, lease=3)) for _ in range(2)]
     row = await add(a)
-    time.sleep(SHORT_LEASE * 1.5)
+    time.sleep(3.5)
     assert a.lease_holds()
     assert (await a.row(row.id), a.heard.lapses) == (row, 0)
 

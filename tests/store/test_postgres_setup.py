@@ -30,7 +30,7 @@ async def test_replicas_that_start_together_migrate_once(join, postgres_url):
 async def test_a_migration_runs_once_and_never_beside_an_older_replica(
     join, leave, postgres_url, monkeypatch, tmp_path
 ):
-    old = await join(PostgresStore(postgres_url, lease=0.5))
+    old = await join(PostgresStore(postgres_url, lease=3))
     row = await add(old, owned=False)
     (tmp_path / "2.sql").write_text("UPDATE a2ad.tasks SET size = size + 1")
     monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, (tmp_path / "2.sql",)])

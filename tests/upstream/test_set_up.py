@@ -15,7 +15,7 @@ from a2ad.service.adapters.upstream import SameHostReader
 from a2ad.service.settings import Settings
 from tests.client.scripted import CARD_PATH, interface
 from tests.support.durable import both_stores
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, skip
 
 
 async def test_the_card_is_the_upstreams_with_this_servers_interfaces(front, serve, tmp_path):
@@ -162,9 +162,12 @@ async def test_the_flag(spawn, worker):
 
 
 async def test_a_timeout_fails_the_task_and_cancels_it_at_the_upstream(serve, worker):
-    async with connect((await serve(upstream=worker.url, upstream_timeout="1s")).url) as client:
-        with pytest.raises(TaskFailed, match="time limit of 1 s"):
-            await client.send("slow")
+    async with connect((await serve(upstream=worker.url, upstream_timeout=TIMEOUT)).url) as client:
+        task = await client.send("slow", wait=False)
+        await eventually(lambda: worker.calls)
+        skip()
+        with pytest.raises(TaskFailed, match=f"time limit of {TIMEOUT} s"):
+            await client.wait(task)
     await worker.comes_to("CANCELED")
 
 

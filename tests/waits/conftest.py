@@ -6,6 +6,7 @@ from a2ad import Agent, Server
 from a2ad.core import durations
 from a2ad.testing import MovableClock
 from tests.support.servers import crash
+from tests.support.waiting import TIMEOUT, skip
 
 
 @pytest.fixture
@@ -26,8 +27,15 @@ def agent():
 
 @pytest.fixture
 def replica(agent, stack, store, dial, replay):
-    """`wire = await replica()` serves `agent`. `await wire.advance("3d")` moves the timers on."""
+    """`wire = await replica()` serves `agent`. `await wire.advance("3d")` moves the timers on.
+
+    That waits for steps to end. `wire.skip()` lets a TIMEOUT run out around a step in flight.
+    """
     clock = MovableClock()
+
+    def skip_both_clocks():
+        clock.ahead_ms += TIMEOUT * 1000
+        skip()
 
     async def replica(*agents, **settings):
         own = {"store": store, "port": 0, "grpc_port": 0, "grace": 0, "audit_log": os.devnull}
@@ -38,6 +46,7 @@ def replica(agent, stack, store, dial, replay):
         wire = await dial(server)
         wire.server = server
         wire.advance = lambda by: clock.advance(server, durations.seconds(by, "advance"))
+        wire.skip = skip_both_clocks
         return wire
 
     return replica

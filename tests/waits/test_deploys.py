@@ -31,7 +31,7 @@ async def test_a_task_that_is_held_at_its_last_outcome_fails_in_the_end(agent, b
     async def has_failed():
         return (await wire.get(task)).status.state == FAILED
 
-    await eventually(has_failed, 5)
+    await eventually(has_failed, 10)
     assert await held(wire, task) == "step result unreadable"
 
 

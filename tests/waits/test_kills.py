@@ -18,7 +18,7 @@ async def test_timers_callbacks_tries_and_undos_survive_a_kill(spawn, dial, tmp_
         await eventually(lambda: len(marks(name)) >= count)
         return marks(name)
 
-    server = await spawn(AGENT, "--lease=1", "--log-level=debug", "--audit-log=-")
+    server = await spawn(AGENT, "--lease=3", "--log-level=debug", "--audit-log=-")
     wire = await dial(server)
     tasks = {
         name: await wire.send(skill=name, wait=False) for name in ("sleep", "timeout", "retry")

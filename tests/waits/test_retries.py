@@ -10,7 +10,8 @@ import pytest
 import a2ad
 from a2ad import Failed, Rejected, step
 from a2ad.core.lifecycle import CANCELED, WORKING
-from tests.support.waiting import eventually
+from a2ad.service.runtime.threads import Thread
+from tests.support.waiting import TIMEOUT, eventually, skip
 from tests.support.wire import folded, text_of
 from tests.waits.kit import also_replayed, failure, held, result, suspended
 
@@ -186,17 +187,22 @@ async def test_each_try_has_its_own_timeout_whatever_retry_on_says(boot, calls):
     assert (said, tries) == ("TimeoutError(\"step 'work' ran past its timeout of 0.02 s\")", [1, 1])
 
 
-async def test_tries_of_a_def_step_that_overruns_never_overlap(boot, calls):
-    marks = []
+async def test_tries_of_a_def_step_that_overruns_never_overlap(boot, calls, monkeypatch):
+    marks, may_return, returned = [], threading.Semaphore(0), Thread.returned
+    loop = asyncio.get_running_loop()
+    # A try returns only once the next one waits for it.
+    monkeypatch.setattr(Thread, "returned", lambda self: may_return.release() or returned(self))
 
-    @step(tries=3, backoff=0, timeout="10ms")
+    @step(tries=3, backoff=0, timeout=TIMEOUT)
     def work():
         marks.append("in")
-        threading.Event().wait(0.08)
+        loop.call_soon_threadsafe(skip)
+        may_return.acquire(timeout=60)
         marks.append("out")
 
     calls(work)
     assert text_of(await (await boot()).send()).startswith("TimeoutError")
+    may_return.release()
     await eventually(lambda: len(marks) == 6)
     assert marks == ["in", "out"] * 3
 

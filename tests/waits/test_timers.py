@@ -15,7 +15,7 @@ from a2ad.service.api.run import handle_of
 from a2ad.service.runtime import durable
 from tests.support.push_fixtures import inline
 from tests.support.receiver import Receiver
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually
 from tests.support.wire import folded, state_of, text_of
 from tests.waits.kit import also_replayed, both_stores, failure, post, result, suspended
 
@@ -245,8 +245,9 @@ async def test_a_cancelled_sleeper_never_wakes(sleeper, boot):
     assert await wire.server.store.upkeep.whereabouts(task.id) == (None, None, [])
 
 
-@pytest.mark.parametrize("length", ["1s", "1d"], ids=["handed over", "suspended"])
-async def test_unwinding_runs_no_step_and_records_no_outcome(agent, replica, length):
+@pytest.mark.parametrize("length", ["1m", "1d"], ids=["handed over", "suspended"])
+async def test_unwinding_runs_no_step_and_records_no_outcome(agent, replica, monkeypatch, length):
+    monkeypatch.setattr(durable, "_SHORTEST_SUSPENSION_MS", 3_600_000)
     tidied = []
 
     @agent.skill(durable=True)
@@ -390,13 +391,16 @@ async def test_a_timeout_cuts_a_step_off_and_no_replay_runs_it_again(agent, boot
     @agent.skill(durable=True)
     async def skill(run):
         with pytest.raises(TimeoutError):
-            async with run.timeout(0.1):
+            async with run.timeout(TIMEOUT):
                 await run.step("hang", hang)
                 await run.step("later", calls.append, "later")
         await run.ask("Go on?")
 
     wire = await boot()
-    task = await wire.send()
+    task = await wire.send(wait=False)
+    await eventually(lambda: calls)
+    wire.skip()
+    task = await wire.at_rest(task)
     wire = await boot()
     assert (await wire.send(task=task)).status.state == COMPLETED
     assert calls == ["started", "stopped"]

@@ -15,7 +15,7 @@ from a2ad import Failed, InputRequired, Rejected, Run, step
 from a2ad.core.errors import SetupError
 from a2ad.core.lifecycle import CANCELED, COMPLETED, FAILED, REJECTED, WORKING
 from a2ad.service.api.run import handle_of
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually
 from tests.support.wire import send_request, text_of
 from tests.waits.kit import (
     also_replayed,
@@ -326,13 +326,16 @@ async def test_a_step_in_flight_at_a_timeout_is_undone_though_the_task_completes
     @agent.skill(durable=True)
     async def skill(run):
         with pytest.raises(TimeoutError):
-            async with run.timeout(0.1):
+            async with run.timeout(TIMEOUT):
                 await run.step("pay", pay, "a")
                 await run.step("pay", pay, "b")
         await run.ask("Timed out. Go on?")
 
     gate, wire = bank.block("pay a"), await boot()
-    task = await wire.send()
+    task = await wire.send(wait=False)
+    await bank.sees("pay a")
+    wire.skip()
+    task = await wire.at_rest(task)
     assert (text_of(task.status.message), bank.log) == ("Timed out. Go on?", ["pay a"])
     if ends_first == "step":
         gate.set()
@@ -376,7 +379,7 @@ async def test_a_step_that_overruns_its_last_try_is_an_effect_of_unknown_outcome
     [(pay_with_a_faulty_policy, "AttributeError"), (pay_and_get_cancelled, "RuntimeError")],
 )
 async def test_a_try_that_breaks_in_an_unusual_way_is_not_repeated(agent, boot, function, error):
-    @agent.skill(durable=True, timeout=2)
+    @agent.skill(durable=True, timeout=TIMEOUT)
     async def skill(run):
         await run.step("pay", function, "a")
 
