@@ -82,6 +82,7 @@ class ServerProcess:
 
     async def __aexit__(self, *_):
         await self.kill()
+        self.process.stdout._transport.close()  # A child of the server may still have the pipe.
 
 
 async def run_command(*command, **options):

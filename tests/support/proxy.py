@@ -91,6 +91,8 @@ class Proxy:
         except* OSError:
             self._reset(writers)
         finally:
+            for writer in writers:
+                writer.close()
             del self._open[link], self._unanswered[link]
             self._silent.discard(link)
 
