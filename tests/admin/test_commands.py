@@ -14,7 +14,7 @@ from a2ad.service.admin import dead_letters
 from a2ad.service.admin import tasks as admin
 from tests.support.metrics import scrape
 from tests.support.sealing import new_key
-from tests.support.waiting import eventually
+from tests.support.waiting import POLL, eventually, skip
 from tests.support.wire import text_of
 from tests.waits.kit import both_stores, held, owes_nothing, result
 
@@ -153,6 +153,7 @@ async def test_a_paused_agent_accepts_work_and_starts_none(agent, gates, boot, c
             await command(*arguments)
 
     await command("unpause", "subject")
+    skip(POLL)
     assert [await result(wire, task) for task in (first, second)] == ["first", "second"]
 
 
@@ -179,6 +180,7 @@ async def test_a_paused_agent_keeps_no_place_in_a_limit_from_others(agent, gates
     wire.tenant = "other"
     assert await result(wire, await wire.send("other")) == "other"
     await command("unpause", "subject")
+    skip(POLL)
     wire.tenant = "subject"
     assert await result(wire, waiter) == "paused"
 
@@ -191,6 +193,7 @@ async def test_replicas_shows_host_version_load_and_lease(agent, gates, replica,
 
     wire = await replica(max_running=7)
     task = await wire.send(wait=False)
+    skip(POLL)
 
     async def loaded():
         return [each for each in await operator("replicas") if each["running"]]

@@ -10,7 +10,7 @@ from a2ad.core.lifecycle import COMPLETED, FAILED
 from tests.support.durable import both_stores, forever, on_postgres
 from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
-from tests.support.waiting import eventually
+from tests.support.waiting import POLL, eventually, skip
 from tests.support.wire import send_request, text_of
 
 
@@ -131,5 +131,6 @@ async def test_a_stream_on_another_replica_ends_if_it_has_missed_the_end(
         await anext(stream)
         # As if its latest event had been lost, and the task's end had been given that number.
         postgres.sql(store, f"UPDATE a2ad.tasks SET state = {FAILED}, owner = NULL")
+        skip(POLL)
         with pytest.raises(errors.Unavailable, match="lost"):
             await anext(stream)

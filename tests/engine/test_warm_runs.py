@@ -9,7 +9,7 @@ from a2ad.core.errors import UnsupportedOperation
 from a2ad.core.lifecycle import COMPLETED, SUBMITTED
 from a2ad.service.runtime import warm_runs
 from tests.support.durable import both_stores, on_postgres
-from tests.support.waiting import eventually
+from tests.support.waiting import POLL, eventually, skip
 from tests.support.wire import message, text_of
 
 
@@ -108,8 +108,10 @@ async def test_a_pause_stops_the_conversation(chat, deploy, command):
     wire = await deploy(chat)
     task = await warmed(wire)
     await command("pause", "subject")
+    skip(POLL)
     await eventually(lambda: wire.server.scheduler.paused)
     await wire.server.committer.idle.wait()
     assert (await wire.send("bye", task=task, wait=False)).status.state == SUBMITTED
     await command("unpause", "subject")
+    skip(POLL)
     assert text_of(await wire.at_rest(task)) == "a"

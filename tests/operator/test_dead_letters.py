@@ -11,6 +11,7 @@ from a2ad.core.lifecycle import COMPLETED, FAILED
 from a2ad.generated import a2a_pb2 as pb
 from a2ad.service.admin import resume
 from tests.support.push_fixtures import configs, inline, settled, sqlite_only
+from tests.support.waiting import POLL, skip
 from tests.support.wire import send_request, text_of
 
 
@@ -103,6 +104,7 @@ async def test_given_up_webhooks_are_redelivered_or_dismissed(start, hook, comma
     assert not await configs(wire, tasks[0])
     assert "1 webhook of" in await command("dead-letters", tasks[1].id, "--redeliver")
     assert await command("dead-letters", "--redeliver") == "Resumed 1 webhook\n"
+    skip(POLL)
     for task in tasks[1:]:
         assert [call.seq for call in await hook.until_state(task)] == [1, 2, 3, 4]
     assert len(hook.accepted(tasks[0])) == 1

@@ -10,7 +10,7 @@ from a2ad.core.errors import TaskNotFound
 from a2ad.core.lifecycle import CANCELED, COMPLETED, INPUT_REQUIRED, WORKING
 from tests.support.push_fixtures import inline, settled, sqlite_only
 from tests.support.receiver import hang
-from tests.support.waiting import eventually
+from tests.support.waiting import POLL, eventually, skip
 from tests.support.wire import message, text_of
 
 
@@ -114,6 +114,7 @@ async def test_a_webhook_behind_a_dropped_log_gets_the_whole_task(start, hook):
     task = await wire.send("40", skill="count")
     assert await store.upkeep.drop_folded_logs(2**60, 10) == 1
     await store.outbox.put(webhook._replace(task_id=task.id, delivered=2))
+    skip(POLL)
     [call] = await hook.until_state(task)
     assert call.notification.task.text == text_of(task)
 

@@ -14,7 +14,7 @@ from a2ad.core import keys
 from a2ad.core.errors import A2AError, SetupError, TaskNotFound, Unauthenticated, Unavailable
 from tests.support.push_fixtures import configs, create, delete, inline, settled, sqlite_only
 from tests.support.sealing import shown as stored
-from tests.support.waiting import eventually
+from tests.support.waiting import POLL, eventually, skip
 from tests.support.wire import message
 
 SIGNED = {"token": "t", "authentication": {"scheme": "Bearer"}}
@@ -183,6 +183,7 @@ async def test_configs_are_encrypted_at_rest_and_keys_rotate(start, hook, store,
     old.write_bytes(b"\xef\xbb\xbf" + b"o" * 32 + b"\r\n")
     wire = await start(push_encryption_keys=[new, old])
     await wire.server.store.outbox.revive(None)
+    skip(POLL)
     [call] = await hook.until_state(task)
     assert call.headers["A2A-Notification-Token"] == "hunter2"
 

@@ -9,7 +9,7 @@ from a2ad import Agent, InputRequired, Run, step
 from a2ad.generated import a2a_pb2 as pb
 from tests.support.durable import outcome
 from tests.support.push_fixtures import configs, inline, settled
-from tests.support.waiting import eventually
+from tests.support.waiting import POLL, eventually, skip
 from tests.support.wire import message, text_of
 
 MARK = "xyzzy"
@@ -132,6 +132,7 @@ class Visits:
         assert (config.url, config.token) == (f"{self.hook.url}/{MARK}", MARK)
         self.hook.answer = lambda call: 200
         await operator("dead-letters", "--redeliver")
+        skip(POLL)
         async with asyncio.timeout(60):
             *_, last = await self.hook.until_state(self.echo)
         assert last.headers["A2A-Notification-Token"] == MARK

@@ -92,8 +92,9 @@ async def test_an_unusable_store_is_refused(agent, serve, store):
     assert "secret" not in str(refusal.value)
 
 
-async def test_the_store_is_private_and_synced(agent, serve, tmp_path):
-    server = await serve(agent)
+async def test_the_store_is_private_and_synced(agent, stack, store, tmp_path):
+    # Not `serve`, which makes the file itself.
+    server = await stack.enter_async_context(Server(agent, store=store, port=0, grpc_port=0))
     sync = await server.store._db.write(lambda db: db.execute("PRAGMA synchronous").fetchone())
     assert sync == (2,)
     assert {
@@ -142,12 +143,12 @@ def test_each_default_reads_back_as_it_is_shown():
 
 
 async def test_an_old_sqlite_is_refused_by_name_before_anything_is_written(
-    serve, tmp_path, monkeypatch
+    store, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
     monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
     agent = Agent("Old", "Runs on an old host.")
     agent.skill(lambda run: "", id="nothing")
     with pytest.raises(SetupError, match=r"SQLite 3\.34\.1.* needs 3\.35\.5 .*postgresql://"):
-        await serve(agent)
+        await Server(agent, store=store, port=0, grpc_port=0).start()
     assert not list(tmp_path.iterdir())

@@ -7,12 +7,13 @@ import pytest
 
 from a2ad import Agent, InputRequired, Limit, Rejected, step
 from a2ad.core.lifecycle import FAILED, WORKING
+from a2ad.service.runtime.lanes import STAY_SECONDS
 from a2ad.service.runtime.threads import Thread
 from a2ad.service.store.contract import Signal
 from a2ad.service.tasks.places import skill_lane
 from tests.sharing.kit import Gates, send_all
 from tests.support.servers import crash
-from tests.support.waiting import TIMEOUT, eventually, skip
+from tests.support.waiting import POLL, TIMEOUT, eventually, skip
 from tests.waits.kit import (
     also_replayed,
     both_stores,
@@ -69,6 +70,7 @@ async def send_in_line(wire, texts):
 async def test_steps_wait_in_order_without_memory_or_a_running_place(calling, gates, replica):
     wire = await replica(max_running=2)
     tasks = await send_in_line(wire, "abcd")
+    skip(STAY_SECONDS)
     for task in tasks[1:]:
         await eventually(lambda: not wire.server.scheduler.execution_of(task.id))  # noqa: B023
         assert (await wire.get(task)).status.state == WORKING
@@ -307,6 +309,7 @@ async def test_a_waiter_whose_timeout_passed_while_it_was_away_leaves_the_line(
     await gates.has("holder")
     task = await wire.send(skill="impatient", wait=False)
     await eventually(lambda: wire.server.store.operations(task.id))
+    skip(STAY_SECONDS)
     await eventually(lambda: not wire.server.scheduler.execution_of(task.id))
     wire.server.clock.ahead_ms += 2 * 3_600_000
     await wire.server.store.signal(Signal(task.id, "wake", b"", [WORKING]))
@@ -400,8 +403,9 @@ async def test_a_place_whose_return_the_store_has_lost_is_given_back_again(
 
     monkeypatch.setattr(store, "grant", grant_as_before_a_failover)
     gates.open_all()
+    await eventually(lambda: lost)
+    skip(POLL)
     assert [await result(wire, task) for task in tasks] == ["a", "b"]
-    assert lost
 
 
 def test_bad_limits_are_named():

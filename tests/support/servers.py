@@ -2,14 +2,34 @@
 
 import asyncio
 import os
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from a2ad import Server
+from a2ad.service.store.sqlite.file import claim_or_create
 from tests.support.waiting import eventually
+
+
+@cache
+def _empty_store():
+    with TemporaryDirectory() as folder:
+        claim_or_create(path := Path(folder, "a2ad.db")).close()
+        return path.read_bytes()
+
+
+def copy_empty_store(location):
+    """If a new SQLite store is to be made there. Migrating one is a sixth of a short test."""
+    with suppress(OSError):
+        if str(location).endswith(".db"):
+            Path(location).touch(0o600, exist_ok=False)
+            Path(location).write_bytes(_empty_store())
 
 
 @asynccontextmanager
 async def local_server(*agents, **settings):
+    copy_empty_store(settings.get("store"))
     defaults = {"port": 0, "grpc_port": 0, "grace": 0, "audit_log": os.devnull}
     async with Server(*agents, **defaults | settings) as server:
         yield server

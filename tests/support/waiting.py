@@ -6,6 +6,8 @@ import time
 
 TIMEOUT = 10
 """For a limit that is to run out when the test calls `skip`, and not when the machine stalls."""
+POLL = 1
+"""Skipping this long makes a server look at its store, and see what others have changed there."""
 
 
 class _SkippingClock:

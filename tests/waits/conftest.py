@@ -5,7 +5,7 @@ import pytest
 from a2ad import Agent, Server
 from a2ad.core import durations
 from a2ad.testing import MovableClock
-from tests.support.servers import crash
+from tests.support.servers import copy_empty_store, crash
 from tests.support.waiting import TIMEOUT, skip
 
 
@@ -38,6 +38,7 @@ def replica(agent, stack, store, dial, replay):
         skip()
 
     async def replica(*agents, **settings):
+        copy_empty_store(store)
         own = {"store": store, "port": 0, "grpc_port": 0, "grace": 0, "audit_log": os.devnull}
         server = Server(*agents or [agent], **own | settings)
         server.clock = clock
