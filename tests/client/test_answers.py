@@ -1,6 +1,7 @@
 """Answers in the places where other servers put them."""
 
 from asyncio.subprocess import DEVNULL
+from functools import partial
 
 import pytest
 from aiohttp import web
@@ -10,6 +11,7 @@ from a2ad.client import Chunk, InvalidResult, TaskFailed
 from a2ad.core import errors
 from tests.client.scripted import chunk, error, events, result, status, task
 from tests.support import processes
+from tests.support.waiting import TIMEOUT
 
 IMAGE = {"url": "https://images.test/a.png"}
 NOT_STORED = -32001
@@ -126,14 +128,28 @@ REPLIES = {
 }
 
 
+HELD_OPEN = ("a message on a stream held open", "the stored history")
+
+
 @pytest.fixture(autouse=True)
-def short_grace(monkeypatch):
-    monkeypatch.setattr("a2ad.client.stream._GRACE_SECONDS", 0.3)
+def set_grace(monkeypatch):
+    set_grace = partial(monkeypatch.setattr, "a2ad.client.stream._GRACE_SECONDS")
+    set_grace(TIMEOUT)
+    return set_grace
+
+
+@pytest.fixture
+def answering(scripted, set_grace):
+    def answering(place):
+        set_grace(0.05 if place in HELD_OPEN else TIMEOUT)
+        return scripted(*REPLIES[place]())
+
+    return answering
 
 
 @pytest.mark.parametrize("place", REPLIES)
-async def test_the_answer_is_found(scripted, reach, place):
-    agent = await scripted(*REPLIES[place]())
+async def test_the_answer_is_found(answering, reach, place):
+    agent = await answering(place)
     expected_calls = len(agent.replies)
     assert (await (await reach(agent.url)).send("Hi")).text == "Hello world"
     assert len(agent.calls) == expected_calls
@@ -154,21 +170,21 @@ async def boss(serve, reach):
     return await reach((await serve(agent)).url)
 
 
-async def test_a_parent_gets_the_answer(scripted, boss):
-    for place, replies in REPLIES.items():
-        agent = await scripted(*replies())
+async def test_a_parent_gets_the_answer(answering, boss):
+    for place in REPLIES:
+        agent = await answering(place)
         assert (await boss.send(agent.url, skill="returns")).text == "Hello world", place
 
 
-async def test_a_parent_passes_the_answer_on(scripted, boss):
-    for place, replies in REPLIES.items():
-        agent = await scripted(*replies())
+async def test_a_parent_passes_the_answer_on(answering, boss):
+    for place in REPLIES:
+        agent = await answering(place)
         assert (await boss.send(agent.url, skill="streams")).text == "Hello world", place
 
 
 @pytest.mark.parametrize("place", ["a snapshot after the end", "the history, beside a file"])
-async def test_the_command_prints_the_answer_once(scripted, tmp_path, place):
-    agent = await scripted(*REPLIES[place]())
+async def test_the_command_prints_the_answer_once(answering, tmp_path, place):
+    agent = await answering(place)
     code, out, err = await processes.a2ad(
         "send", agent.url, "Hi", "--live", cwd=tmp_path, stdin=DEVNULL
     )
