@@ -38,6 +38,13 @@ providers._get_local_constants = lambda: providers._local_constants
 gc.set_threshold(20_000)
 
 
+def pytest_itemcollected(item):
+    """Interop tests run others' code, whose warnings are shown but are not ours to fix."""
+    if item.get_closest_marker("interop"):
+        ours = r"error::DeprecationWarning:(a2ad|tests)\."
+        item.add_marker(pytest.mark.filterwarnings("default", ours))
+
+
 def pytest_collection_finish():
     gc.freeze()
 
