@@ -1,5 +1,6 @@
 """URLs and variables that psql takes: each works, or is refused by name."""
 
+import asyncio
 import socket
 from urllib.parse import parse_qs, quote
 
@@ -14,7 +15,7 @@ from tests.store.test_postgres_setup import refusal
 from tests.support.certificates import Authority
 from tests.support.json_strategies import made_of, quick
 from tests.support.postgres import USER, Postgres, steady_port
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, skip
 
 IS_ENCRYPTED = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
 
@@ -63,8 +64,11 @@ async def test_keepalives_reach_the_socket(postgres):
 async def test_connect_timeout_is_for_each_host(postgres):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         hosts = f"@127.0.0.1:{mute.getsockname()[1]},"
-        url = postgres.url("postgres").replace("@", hosts) + "?connect_timeout=2"
-        assert await ask(url, "SELECT inet_server_port()") == postgres.port
+        url = postgres.url("postgres").replace("@", hosts) + f"?connect_timeout={TIMEOUT}"
+        asking = asyncio.create_task(ask(url, "SELECT inet_server_port()"))
+        with (await asyncio.to_thread(mute.accept))[0]:
+            skip()
+            assert await asking == postgres.port
 
 
 @pytest.mark.parametrize(
