@@ -13,15 +13,15 @@ from a2ad import connect
 from a2ad.client import TaskFailed
 from a2ad.service.adapters import mcp_link
 from tests.adapters.test_mcp import SAMPLE, hanging
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, fast_forward, skip
 
-SILENCE = 0.3
+SILENCE = 2 * TIMEOUT
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(mcp_link, "_LONGEST_SILENCE", SILENCE)
-    monkeypatch.setattr(mcp_link, "_SECONDS_BETWEEN_PINGS", SILENCE / 10)
+    monkeypatch.setattr(mcp_link, "_SECONDS_BETWEEN_PINGS", 0.02)
 
 
 class HttpServer:
@@ -69,15 +69,22 @@ async def mcp(stack):
 async def test_a_slow_tool_takes_its_time(mcp, serve):
     async with connect((await serve(mcp=mcp.url)).url) as client:
         task = await client.send({}, wait=False)
-        await eventually(lambda: mcp.methods.count("ping") > 12)
+        await eventually(lambda: "tools/call" in mcp.methods)
+        for _ in range(3):
+            skip(SILENCE / 2)
+            mcp.methods.clear()
+            await eventually(lambda: mcp.methods.count("ping") > 1)
         mcp.may_reply.set()
         assert (await client.wait(task)).text == "Done"
 
 
 async def test_a_call_may_have_a_time_limit(mcp, serve):
-    async with connect((await serve(mcp=mcp.url, mcp_timeout=0.1)).url) as client:
-        with pytest.raises(TaskFailed, match=r"0\.1 s"):
-            await client.send({})
+    async with connect((await serve(mcp=mcp.url, mcp_timeout=TIMEOUT)).url) as client:
+        task = await client.send({}, wait=False)
+        await eventually(lambda: "tools/call" in mcp.methods)
+        skip()
+        with pytest.raises(TaskFailed, match=f"{TIMEOUT} s"):
+            await client.wait(task)
     await eventually(lambda: "notifications/cancelled" in mcp.methods)
 
 
@@ -86,7 +93,7 @@ async def test_a_session_that_hangs_fails_its_calls_and_is_replaced(mcp, serve, 
     async with connect((await serve(mcp=mcp.url)).url) as client:
         mcp.hung_sessions = 1
         with pytest.raises(TaskFailed, match="some of its work may be done"):
-            await client.send({}, timeout=10)
+            await fast_forward(client.send({}))
         mcp.may_reply.set()
         assert (await client.send({}, timeout=10)).text == "Done"
 
@@ -94,16 +101,17 @@ async def test_a_session_that_hangs_fails_its_calls_and_is_replaced(mcp, serve, 
 @pytest.mark.interop
 async def test_a_command_that_hangs_is_started_again(serve, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mcp_link, "_LONGEST_SILENCE", 3)
     server = await serve(mcp=shlex.join([sys.executable, str(SAMPLE)]))
     async with connect(server.url) as client:
         first = int((await client.send({}, skill="pid")).text)
         stream = await hanging(client, "slow")
         with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(client.wait(stream.task.id), 3 * SILENCE)
+            await asyncio.wait_for(client.wait(stream.task.id), 4)
         os.kill(first, signal.SIGSTOP)
         with pytest.raises(TaskFailed, match="some of its work may be done"):
             await stream.result(timeout=20)
         assert int((await client.send({}, skill="pid")).text) != first
-    assert "it has answered nothing for 0.3 s" in caplog.text
+    assert "it has answered nothing for 3 s" in caplog.text
     with pytest.raises(ProcessLookupError):
         os.kill(first, 0)
