@@ -11,7 +11,7 @@ run: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m compileall -q cli client core generated service
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n 5
 
 lint: $(READY)
 	$(BIN)/ruff check .
