@@ -130,7 +130,10 @@ async def test_rows_that_a_standby_keeps_from_being_erased_are_reported(
     url = private_postgres.new_database()
     await (await opened(location=url)).close()
     with Postgres(standby_of=url) as standby:
-        standby.configure(hot_standby_feedback="on", wal_receiver_status_interval="1h")
+        standby.configure(hot_standby_feedback="on")
+        # From now on it needs the same rows, however often it reports.
+        pause = "SELECT pg_wal_replay_pause(); SELECT pg_get_wal_replay_pause_state()"
+        await eventually(lambda: standby.sql(standby.url("postgres"), pause) == "paused")
         holding = "SELECT count(backend_xmin) FROM pg_stat_replication"
         await eventually(lambda: private_postgres.sql(url, holding) == "1")
         await (await opened(key, location=url)).close()
