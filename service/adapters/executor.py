@@ -15,7 +15,7 @@ from a2ad.generated import a2a_pb2 as pb
 from ..api.agent import Agent
 from ..api.call import Caller
 from ..api.handles import TaskHandle
-from ..api.headers import NO_HEADERS, Headers
+from ..api.headers import Headers
 from ..api.outcomes import Failed
 from ..api.run import Run, handle_of, request_of
 from . import cards
@@ -118,7 +118,7 @@ class HostedExecutor:
                 "The executor of task %s failed after it ended", handle.task.id, exc_info=error
             )
 
-    async def cancel(self, task: pb.Task, caller: Caller, headers: Headers = NO_HEADERS) -> None:
+    async def cancel(self, task: pb.Task, caller: Caller, headers: Headers) -> None:
         task.context_id = self._context_id(caller, task.context_id)
         try:
             context = sdk.context(task.id, task.context_id, caller, task=task, headers=headers)

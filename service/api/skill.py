@@ -17,6 +17,7 @@ from a2ad.core.parts import JSON, TEXT, File, to_parts
 from a2ad.generated import a2a_pb2 as pb
 
 from .call import Caller
+from .headers import Headers
 from .outcomes import TurnEnd
 from .step import check_count
 
@@ -81,7 +82,7 @@ class Skill:
     """False if the modes are only for the card, and the function judges its input itself."""
     keeps_place: bool = False
     """Whether a task that follows a child counts as running, so that limits hold for children."""
-    on_idle_cancel: Callable[[pb.Task, Caller], Awaitable[None]] | None = None
+    on_idle_cancel: Callable[[pb.Task, Caller, Headers], Awaitable[None]] | None = None
     """Told when a task is cancelled between two turns."""
 
     def __post_init__(self) -> None:

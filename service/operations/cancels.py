@@ -14,6 +14,7 @@ from ..api.agent import Agent
 from ..runtime.execution import Execution
 from ..store.payloads import Operation
 from ..tasks.cancelling import caller_of
+from ..tasks.headers import from_records
 
 
 async def finish(
@@ -26,7 +27,7 @@ async def finish(
         task = copy_of(writer.task)
         del task.history[len(conversation_of(task)) :]
         task.status.ParseFromString(base64.b64decode(status))
-        await skill.on_idle_cancel(task, caller_of(writer.row))
+        await skill.on_idle_cancel(task, caller_of(writer.row), from_records(execution.records))
     notice.owed = False
     execution.save(notice)
     writer.once_written(partial(execution.node.metrics.count_end, writer.row))

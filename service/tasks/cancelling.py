@@ -12,10 +12,12 @@ from a2ad.generated import a2a_pb2 as pb
 
 from ..api.agent import Agent
 from ..api.call import Caller
+from ..api.headers import NO_HEADERS
 from ..store.contract import Store, TaskRow, WriteResult
 from ..store.payloads import CallContext, Operation, OperationState
 from ..store.retry import despite_cancellation
 from .committer import Committer
+from .headers import from_records
 from .log import batches_by_size, restore
 from .writer import TaskWriter
 
@@ -91,6 +93,12 @@ class Canceller:
         between_turns = writer.state != WORKING and len(writer.task.history) > 1
         tell = skill.on_idle_cancel if skill and between_turns else None
         asking = copy_of(writer.task) if tell else writer.task
+        headers = NO_HEADERS
+        if tell and agent and agent.headers:
+            # Now, since the task's end erases them.
+            seq, headers = writer.seq, from_records(await self._store.records(row.id))
+            if writer.closed or writer.seq != seq:
+                return False
         if agent is None:
             notice = Operation(NOTICE, "", NOTICE, "", state=OperationState.NOTED, owed=True)
             if between_turns:
@@ -103,7 +111,7 @@ class Canceller:
 
         async def tell_skill() -> None:
             if tell and await writer.flushed() is WriteResult.WRITTEN:
-                await tell(asking, caller_of(row))
+                await tell(asking, caller_of(row), headers)
 
         telling = [asyncio.ensure_future(self._spawn(tell_skill()))] if tell else []
         if await writer.flushed(patient=False) is not WriteResult.WRITTEN:

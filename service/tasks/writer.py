@@ -503,7 +503,7 @@ class TaskWriter:
             changes.tokens,
             max(0, due_at - now_ms()) if due_at and due_at != IN_LINE else due_at,
             changes.erase_except,
-            payloads.KEPT_WHILE_OWING if self.code else (),
+            payloads.KEPT_WHILE_OWING if self.code or changes.operations else (),
             self._privacy_to_erase() if changes.erase_except and self.code else None,
             changes.places,
             changes.memory,

@@ -6,12 +6,14 @@ import logging
 import pytest
 from a2a.helpers.proto_helpers import new_text_message
 from a2a.server.agent_execution import AgentExecutor
+from a2a.server.tasks import TaskUpdater
 
 from a2ad import Agent, Caller, Failed, InputRequired, Run, step
 from a2ad.core.errors import InternalError, SetupError
 from a2ad.core.lifecycle import COMPLETED, FAILED
 from a2ad.core.methods import JSONRPC
 from a2ad.core.parts import Content
+from a2ad.generated import a2a_pb2 as pb
 from a2ad.service.api.headers import names_a_credential
 from a2ad.service.telemetry.secrets import redact
 from tests.support.legacy_wire import DIALECTS, open_dialect
@@ -237,6 +239,30 @@ async def test_a_hosted_executor_gets_them_in_its_context(serve, dial):
     server = await serve(Agent.from_executor(Executor(), card, headers=list(WANTED)))
     await send(await dial(server, JSONRPC))
     assert seen == [WANTED]
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+async def test_so_does_its_cancel_between_two_turns(serve, dial, store, command, is_aborted):
+    class Executor(AgentExecutor):
+        async def execute(self, context, event_queue):
+            await TaskUpdater(event_queue, context.task_id, context.context_id).requires_input()
+
+        async def cancel(self, context, event_queue):
+            seen.append(context.call_context.state["headers"])
+
+    seen, card = [], {"name": "Hosted", "description": "Reads headers."}
+    server = await serve(Agent.from_executor(Executor(), card, headers=list(WANTED)), store=store)
+    task = await send(wire := await dial(server))
+    if is_aborted:
+        await command("abort", task.id, "--store", store)
+    else:
+        await wire.call("CancelTask", pb.CancelTaskRequest(id=task.id))
+    assert await eventually(lambda: seen) == [WANTED]
+
+    async def is_erased():
+        return TOKEN not in str(await server.store.records(task.id))
+
+    await eventually(is_erased)
 
 
 async def test_declared_secrets_and_the_authenticators_header_are_credentials(serve, dial):
