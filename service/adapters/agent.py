@@ -95,6 +95,7 @@ class Agent(agent.Agent):
         has the options of `@agent.skill`. Other keywords are those of `Agent`.
         """
         _require("pydantic_ai", "pydantic-ai")
+        from .dependencies import MadeBy
         from .llm import add_skill
         from .pydantic_ai import describe, run_pydantic_ai
 
@@ -103,7 +104,7 @@ class Agent(agent.Agent):
         options = {"stream": stream, **(run_options or {})}
 
         async def call(run: Run, **output: Any) -> None:
-            await run_pydantic_ai(run, agent, deps=deps(run), **options, **output)
+            await run_pydantic_ai(run, agent, deps=MadeBy(lambda: deps(run)), **options, **output)
 
         add_skill(served, call, _caller(), skill)
         return served
@@ -127,6 +128,7 @@ class Agent(agent.Agent):
         the options of `@agent.skill`. Other keywords are those of `Agent`.
         """
         _require("agents", "openai-agents")
+        from .dependencies import MadeBy
         from .llm import add_skill
         from .openai_agents import describe, run_openai_agents
 
@@ -135,7 +137,8 @@ class Agent(agent.Agent):
         options = {"stream": stream, **(run_options or {})}
 
         async def call(run: Run, **output: Any) -> None:
-            await run_openai_agents(run, agent, context=context(run), **options, **output)
+            made = MadeBy(lambda: context(run))
+            await run_openai_agents(run, agent, context=made, **options, **output)
 
         add_skill(served, call, _caller(), skill)
         return served

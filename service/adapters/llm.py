@@ -5,7 +5,8 @@ Times, ids and instructions may then differ, so none of them identifies a call:
 
 - a model call goes by its position in the run;
 - a tool call goes by the id that the model gave it;
-- whatever else steers the loop, such as the list of tools, is recorded.
+- whatever else steers the loop, such as the list of tools, is recorded;
+- so is what the user's code changes in its dependencies, wherever that code does not run again.
 """
 
 import asyncio
@@ -26,11 +27,13 @@ from ..api.agent import Agent
 from ..api.outcomes import TurnEnd
 from ..api.run import Run, handle_of
 from ..api.skill import SkillOptions, is_async
-from ..api.step import Policy, has_policy, policy_of, with_policy
+from ..api.step import Policy, has_policy, policy_of, runs_outside_step, with_policy
 from ..runtime.artifacts import DurableArtifact
 from ..runtime.branches import Relay, part_of
 from ..runtime.durable import DurableExecution
 from ..runtime.values import Codec, Unrecordable
+from ..store.payloads import Operation
+from .dependencies import Dependencies
 
 T = TypeVar("T")
 
@@ -66,8 +69,11 @@ class _ToolCodec(Codec):
     Where the model would be shown something else of that, the framework's form is recorded too.
     """
 
-    def __init__(self, function: Callable[..., Any], form: ResultFormat) -> None:
+    def __init__(
+        self, function: Callable[..., Any], form: ResultFormat, dependencies: Dependencies
+    ) -> None:
         self._form = form
+        self._dependencies = dependencies
         # Only an undo cannot do without the annotation's form.
         self._tolerated = () if policy_of(function).undo else (TypeError,)
         self._results: list[Any] = []
@@ -87,11 +93,12 @@ class _ToolCodec(Codec):
             if json.dumps(self._form.dump(self.decode(record["value"]))) == shown:
                 del record["shown"]
         self._results = [value]
-        return record
+        return record | self._dependencies.note()
 
     def from_record(self, record: dict[str, Any]) -> Any:
         if self._results:
             return self._results[0]
+        self._dependencies.catch_up(record)
         if "shown" in record:
             return self._form.load(json.loads(record["shown"]))
         return super().from_record(record)
@@ -101,10 +108,21 @@ class LLMRun:
     """Its methods take the framework's calls. They record JSON, and return it as it was stored."""
 
     def __init__(
-        self, run: Run, run_id: str, artifact: DurableArtifact | None, memory: str | None
+        self,
+        run: Run,
+        start: str | dict[str, str],
+        dependencies: Any,
+        artifact: DurableArtifact | None,
+        memory: str | None,
     ) -> None:
-        self.id = run_id
+        self.id = start if isinstance(start, str) else start["id"]
         """The same on each replay. It keeps the calls of concurrent runs in one skill apart."""
+        self._records_callbacks = not isinstance(start, str)
+        """A run that began with a bare id has no steps for them, and its replay may add none."""
+        execution = handle_of(run)
+        assert isinstance(execution, DurableExecution)
+        self._execution = execution
+        self.dependencies = Dependencies.of(execution, dependencies)
         self.relay = Relay()
         self._run = run
         self._artifact = artifact
@@ -114,16 +132,16 @@ class LLMRun:
     @classmethod
     @asynccontextmanager
     async def start(
-        cls, run: Run, artifact: str | None, memory: str | None
+        cls, run: Run, dependencies: Any, artifact: str | None, memory: str | None
     ) -> AsyncIterator["LLMRun"]:
-        async def make_id() -> str:
-            return new_id()
+        async def begin() -> str | dict[str, str]:
+            return {"id": new_id()}
 
         async with AsyncExitStack() as stack:
-            run_id = await run.step("agent run", make_id)
+            start = await run.step("agent run", begin)
             out = await stack.enter_async_context(run.artifact(artifact)) if artifact else None
             assert out is None or isinstance(out, DurableArtifact)
-            self = cls(run, run_id, out, memory)
+            self = cls(run, start, dependencies, out, memory)
             if memory:
                 self._turns = await run.memory.get(memory, [])
             with part_of(self.relay):
@@ -155,6 +173,36 @@ class LLMRun:
         with self._calling():
             return await self._run.step(name, with_policy(call, Policy(key=self._key(key))))
 
+    async def record_with_changes(
+        self, name: str, work: Callable[[], Awaitable[Any]], key: str = ""
+    ) -> Any:
+        """Likewise for the user's code, with what it changes in the dependencies."""
+        opened: list[Operation] = []
+
+        def on_open(step: Operation) -> None:
+            opened.append(step)
+            self.dependencies.expect(step)
+
+        async def call() -> Any:
+            with self.dependencies.watching(opened[0].data):
+                if self._execution.closed:
+                    await self._execution.journal.stopped()
+                return await work()
+
+        policy = Policy(key=self._key(key), on_open=on_open)
+        try:
+            with self._calling():
+                return await self._run.step(name, with_policy(call, policy))
+        finally:
+            if opened and not self._execution.closed:
+                self.dependencies.handed_over(opened[0])
+                if self._execution.closed:
+                    await self._execution.journal.stopped()
+
+    def records(self, *callbacks: object) -> bool:
+        """Whether a call of these validators, tool guardrails or the like is to be a step."""
+        return self._records_callbacks and not any(map(runs_outside_step, callbacks))
+
     async def constant(self, name: str, value: Any) -> Any:
         """`value` as the first run had it."""
 
@@ -179,7 +227,7 @@ class LLMRun:
     ) -> Any:
         try:
             if as_step:
-                return await self.record(f"tool {name}", work, call_id)
+                return await self.record_with_changes(f"tool {name}", work, call_id)
             with self._calling():
                 return await work()
         except TurnEnd as end:
@@ -210,7 +258,7 @@ class LLMRun:
         )
         name = getattr(function, "__name__", "tool")
         try:
-            policy = replace(policy, codec=_ToolCodec(function, form))
+            policy = replace(policy, codec=_ToolCodec(function, form, self.dependencies))
             call = self._run.step(name, with_policy(function, policy), *args, **kwargs)
         except TypeError as unrecordable:
             await self.end_with(unrecordable)
@@ -228,10 +276,8 @@ class LLMRun:
 
     async def end_with(self, error: Exception) -> NoReturn:
         """Past the framework, which might report the error to the model as a failed tool."""
-        execution = handle_of(self._run)
-        assert isinstance(execution, DurableExecution)
-        execution.end_with(error)
-        await execution.journal.stopped()
+        self._execution.end_with(error)
+        await self._execution.journal.stopped()
 
     def _key(self, key: str) -> Callable[..., Any]:
         return lambda *_, **__: (self.id, key)

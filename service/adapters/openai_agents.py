@@ -52,6 +52,7 @@ from .llm import DEFAULT_DESCRIPTION, TOOL_IS_GONE, LLMRun, prompt_of
 T = TypeVar("T")
 
 _SIGNALS = (agents.AgentsException,)
+_TOOL_VERDICT = agents.ToolGuardrailFunctionOutput
 _USAGE = TypeAdapter(Usage)
 _COUNTS = ("requests", "input_tokens", "output_tokens", "total_tokens")
 _CONTENT = TypeAdapter(
@@ -83,8 +84,8 @@ async def run_openai_agents(
     items = agents.ItemHelpers.input_to_new_input_list(prompt)
     config = options.pop("run_config", None) or {}
     config = config if isinstance(config, RunConfig) else RunConfig(**config)
-    context = options.pop("context", run)
-    async with LLMRun.start(run, artifact, memory) as llm:
+    async with LLMRun.start(run, options.pop("context", run), artifact, memory) as llm:
+        context = llm.dependencies.value
         copies = _Copies(llm, config, stream and bool(artifact))
         if session := options.get("session"):
             options["session"] = _RecordedSession(session, llm)
@@ -149,6 +150,32 @@ async def _result_of(function: Callable[..., Any], *args: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
+def _recorded_guardrail(llm: LLMRun, verdict_type: type, guardrail: Any, **changes: Any) -> Any:
+    """A step, since a guardrail often asks a model."""
+    name = guardrail.get_name()
+
+    async def check(*args: Any) -> Any:
+        verdict = await _result_of(guardrail.guardrail_function, *args)
+        return to_jsonable_python(verdict, fallback=str)
+
+    async def recorded(*args: Any) -> Any:
+        call_id = args[0].context.tool_call_id if verdict_type is _TOOL_VERDICT else ""
+        verdict = await llm.record_with_changes(f"guardrail {name}", partial(check, *args), call_id)
+        return verdict_type(**verdict)
+
+    return replace(guardrail, guardrail_function=recorded, name=name, **changes)
+
+
+def _declared_by(handoff: Handoff[Any, Any]) -> tuple[Agent[Any] | None, object]:
+    """The agent and the `on_handoff` that `agents.handoff` was given, if it made this one."""
+    invoke: Any = handoff.on_invoke_handoff
+    inner = next(iter(getattr(invoke, "args", ())), invoke)
+    if getattr(inner, "__module__", "") != Handoff.__module__:
+        return None, None
+    given = inspect.getclosurevars(inner).nonlocals
+    return given.get("agent"), given.get("on_handoff")
+
+
 class _Copies(ModelProvider):
     """One run's agents and configuration. As its provider, it has the models given by name."""
 
@@ -176,10 +203,11 @@ class _Copies(ModelProvider):
         # Tokens that have been streamed are past a guardrail's reach.
         self._stream &= not owner.output_guardrails
         first = {"run_in_parallel": False} if self._stream else {}
+        recorded = partial(_recorded_guardrail, self._llm, GuardrailFunctionOutput)
         return {
             "model": self._model(owner.model) if isinstance(owner.model, Model) else owner.model,
-            "input_guardrails": [self._guardrail(g, **first) for g in owner.input_guardrails or ()],
-            "output_guardrails": [self._guardrail(g) for g in owner.output_guardrails or ()],
+            "input_guardrails": [recorded(g, **first) for g in owner.input_guardrails or ()],
+            "output_guardrails": [recorded(g) for g in owner.output_guardrails or ()],
         }
 
     def _handoff(self, target: Agent[Any] | Handoff[Any, Any]) -> Agent[Any] | Handoff[Any, Any]:
@@ -187,28 +215,23 @@ class _Copies(ModelProvider):
             return self.agent(target)
 
         async def invoke(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
-            return self.agent(await target.on_invoke_handoff(context, arguments))
+            call = partial(target.on_invoke_handoff, context, arguments)
+            agent, on_handoff = _declared_by(target)
+            if not (agent and on_handoff and self._llm.records(on_handoff)):
+                return self.agent(await call())
+
+            async def tell() -> None:
+                await call()
+
+            await self._llm.record_with_changes(f"handoff {target.tool_name}", tell)
+            return self.agent(agent)
 
         handoff = _changed(target, on_invoke_handoff=invoke)
         if callable(check := target.is_enabled):
-            handoff.is_enabled = lambda *args: self._llm.record(
+            handoff.is_enabled = lambda *args: self._llm.record_with_changes(
                 f"offer {target.tool_name}", partial(_result_of, check, *args)
             )
         return handoff
-
-    def _guardrail(self, guardrail: Any, **changes: Any) -> Any:
-        """A step, since a guardrail often asks a model."""
-        name = guardrail.get_name()
-
-        async def check(*args: Any) -> Any:
-            verdict = await _result_of(guardrail.guardrail_function, *args)
-            return to_jsonable_python(verdict, fallback=str)
-
-        async def recorded(*args: Any) -> GuardrailFunctionOutput:
-            verdict = await self._llm.record(f"guardrail {name}", partial(check, *args))
-            return GuardrailFunctionOutput(**verdict)
-
-        return replace(guardrail, guardrail_function=recorded, name=name, **changes)
 
     # Models
 
@@ -294,8 +317,22 @@ class _Tools:
         for name, approval in (await self._llm.constant("list tools", now)).items():
             tool = live.get(name) or _Gone.named(name)
             check = partial(self._needs_approval, tool) if approval is None else approval
-            listed.append(_changed(tool, on_invoke_tool=self._invoker(tool), needs_approval=check))
+            recorded = _changed(
+                tool,
+                on_invoke_tool=self._invoker(tool),
+                needs_approval=check,
+                tool_input_guardrails=list(map(self._guardrail, tool.tool_input_guardrails or ())),
+                tool_output_guardrails=list(
+                    map(self._guardrail, tool.tool_output_guardrails or ())
+                ),
+            )
+            listed.append(recorded)
         return [*listed, *hosted]
+
+    def _guardrail(self, guardrail: Any) -> Any:
+        if not self._llm.records(guardrail.guardrail_function):
+            return guardrail
+        return _recorded_guardrail(self._llm, _TOOL_VERDICT, guardrail)
 
     async def _needs_approval(
         self, tool: FunctionTool, context: RunContextWrapper[Any], arguments: Any, call_id: str
@@ -307,7 +344,8 @@ class _Tools:
                 await _result_of(tool.needs_approval, context, arguments, call_id)
             )
 
-        return bool(await self._llm.record(f"check approval of {tool.name}", check, call_id))
+        name = f"check approval of {tool.name}"
+        return bool(await self._llm.record_with_changes(name, check, call_id))
 
     def _invoker(self, tool: FunctionTool) -> Callable[..., Any]:
         results = _Results(tool, self._agent)

@@ -1,10 +1,13 @@
 """Durable runs of a pydantic-ai agent, through capabilities that are added to each run."""
 
 import copy
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter
 from pydantic_ai import (
@@ -19,21 +22,26 @@ from pydantic_ai import (
     ModelResponse,
     ModelRetry,
     ModelSettings,
+    NativeOutput,
     PartDeltaEvent,
     PartStartEvent,
+    PromptedOutput,
     RequestUsage,
     RunContext,
     RunUsage,
+    TextOutput,
     TextPart,
     TextPartDelta,
     ToolDefinition,
     ToolDenied,
     ToolFailed,
+    ToolOutput,
     ToolReturn,
     UserContent,
 )
-from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ReinjectSystemPrompt
+from pydantic_ai.exceptions import ToolRetryError
 from pydantic_ai.models import (
     CompletedStreamedResponse,
     Model,
@@ -51,6 +59,7 @@ from a2ad.core.parts import File
 
 from ..api.run import Run
 from ..api.step import has_policy, runs_outside_step
+from . import changes
 from .llm import DEFAULT_DESCRIPTION, DEFAULT_NAME, TOOL_IS_GONE, LLMRun, prompt_of
 
 T = TypeVar("T")
@@ -86,9 +95,12 @@ async def run_pydantic_ai(
     if prompt is None:
         content = list(map(_user_content, prompt_of(run)))
         prompt = content[0] if len(content) == 1 and isinstance(content[0], str) else content
-    async with LLMRun.start(run, artifact, memory) as llm:
+    async with LLMRun.start(run, options.pop("deps", run), artifact, memory) as llm:
         added = [_ModelSteps(llm, stream and bool(artifact)), _ToolSteps(llm)]
-        options = {"deps": run, "run_id": llm.id, "infer_name": False, **options}
+        functions = _output_functions(options.get("output_type") or agent.output_type)
+        if (functions := [*functions, *_validators(agent)]) and llm.records(*functions):
+            added.append(_OutputSteps(llm))
+        options = {"deps": llm.dependencies.value, "run_id": llm.id, "infer_name": False, **options}
         options["capabilities"] = [*(options.get("capabilities") or ()), *added]
         if llm.history:
             earlier = ModelMessagesTypeAdapter.validate_python(llm.history)
@@ -218,6 +230,104 @@ class _RecordedModel(WrapperModel):
         return _load_response(await self._llm.record("compact", compact))
 
 
+class _Queued:
+    """The messages that one step gives to `ctx.enqueue`."""
+
+    _current = ContextVar["_Queued | None"]("a2ad_queued", default=None)
+
+    def __init__(self, ctx: RunContext[Any]) -> None:
+        self.has_run = False
+        self.dumped: list[Any] = []
+        self._ctx = ctx
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        queue: Any = self._ctx.pending_messages
+
+        def note() -> None:
+            if self._current.get() is self:
+                added = queue[-1]
+                self.dumped.append([_dump(added.messages), added.priority, added.placement])
+
+        self.has_run = True
+        self._current.set(self)
+        with queue.watch_append(note):
+            yield
+
+    def replay(self, dumped: list[Any]) -> None:
+        for messages, priority, placement in () if self.has_run else dumped:
+            loaded = ModelMessagesTypeAdapter.validate_python(messages)
+            # Some placements take only parts, not whole messages.
+            content = loaded[0].parts if len(loaded) == 1 else loaded
+            self._ctx.enqueue(*cast(Any, content), priority=priority, placement=placement)
+
+
+# Output
+
+
+def _output_functions(output_type: Any) -> list[Any]:
+    if isinstance(output_type, list | tuple):
+        return [function for each in output_type for function in _output_functions(each)]
+    if isinstance(output_type, ToolOutput):
+        return _output_functions(output_type.output)
+    if isinstance(output_type, NativeOutput | PromptedOutput):
+        return _output_functions(output_type.outputs)
+    if isinstance(output_type, TextOutput):
+        return [output_type.output_function]
+    is_function = inspect.isroutine(output_type) or isinstance(output_type, partial)
+    return [output_type] if is_function else []
+
+
+def _validators(agent: AbstractAgent[Any, Any]) -> list[Any]:
+    if isinstance(agent, WrapperAgent):
+        return _validators(agent.wrapped)
+    return [each.function for each in getattr(agent, "_output_validators", ())]
+
+
+@dataclass
+class _OutputSteps(AbstractCapability[Any]):
+    """Makes one step of an output's function and validators, which may ask a model or act."""
+
+    llm: LLMRun
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Any
+    ) -> Any:
+        # No type is known for the result, so it is recorded as a change to this list.
+        held, queued = [output], _Queued(ctx)
+        snapshot = partial(changes.Snapshot, held, self.llm.dependencies.bounds)
+
+        async def process() -> dict[str, Any]:
+            before, usage = snapshot(), copy.deepcopy(ctx.usage)
+            outcome: dict[str, Any]
+            try:
+                with queued.watching():
+                    held[0] = await handler(output)
+            except ModelRetry as retry:
+                outcome = {"retry": retry.message}
+            except ToolRetryError as retry:
+                outcome = {"retry": str(retry.tool_retry.content)}
+            else:
+                result = changes.Difference(before, snapshot())
+                outcome = {"change": result.change} if result.is_complete else {}
+            used = _RUN_USAGE.dump_python(ctx.usage - usage, mode="json")
+            return outcome | {"used": used, "queued": queued.dumped}
+
+        outcome = await self.llm.record_with_changes("output", process, ctx.tool_call_id or "")
+        if not queued.has_run:
+            if not outcome.keys() & {"change", "retry"}:
+                return await handler(output)  # Its result could not be stored.
+            changes.apply(outcome.get("change", []), held)
+            ctx.usage.incr(_RUN_USAGE.validate_python(outcome["used"]))
+            queued.replay(outcome["queued"])
+        if "retry" in outcome:
+            raise ModelRetry(outcome["retry"])
+        return held[0]
+
+
 # Tools
 
 
@@ -291,15 +401,19 @@ class _RecordedTools(WrapperToolset[Any]):
         async def call_and_dump() -> Any:
             # What it adds to `ctx.usage` must be added by a replay too.
             before, usage = copy.deepcopy(ctx.usage), copy.deepcopy(ctx.usage)
-            result = await call(replace(ctx, usage=usage))
-            return *_RESULTS.dump(result), _RUN_USAGE.dump_python(usage - before, mode="json")
+            with queued.watching():
+                result = await call(replace(ctx, usage=usage))
+            used = _RUN_USAGE.dump_python(usage - before, mode="json")
+            return *_RESULTS.dump(result), used, *queued.dumped
 
-        call_id = ctx.tool_call_id or ""
+        call_id, queued = ctx.tool_call_id or "", _Queued(ctx)
         if tool.tool_def.durable is False:
             return await self.llm.call_tool(name, call_id, call, as_step=False)
-        *dumped, used = await self.llm.call_tool(name, call_id, call_and_dump, as_step=True)
+        record = await self.llm.call_tool(name, call_id, call_and_dump, as_step=True)
+        result, is_own, used, *messages = record
         ctx.usage.incr(_RUN_USAGE.validate_python(used))
-        return _RESULTS.load(dumped)
+        queued.replay(messages)
+        return _RESULTS.load([result, is_own])
 
 
 @dataclass

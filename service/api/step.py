@@ -56,6 +56,8 @@ class Policy:
     limit: Limit | None = None
     codec: Any = None
     """For adapters: the runtime's Codec for the result, in place of its annotation's."""
+    on_open: Callable[[Any], None] | None = None
+    """For adapters: told the step's Operation, be it new or on record."""
 
     def retries(self, error: Exception) -> bool:
         """Whether this error is worth another try. `Rejected` and `Failed` never are."""

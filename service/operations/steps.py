@@ -81,6 +81,8 @@ class Step:
     async def result(self) -> Any:
         journal = self._execution.journal
         step = await journal.open(KIND, self._name, self._arguments, self._work, self._old_call)
+        if self._policy.on_open:
+            self._policy.on_open(step.operation)
         try:
             await journal.wait(step)
         finally:

@@ -6,6 +6,7 @@ How far they have got is kept in a JSON object within the operation's record:
     due      when the next may start
     value    the result, once there is one
     shown    what a model is shown of a tool's result, if that cannot be told from `value`
+    changes  what a tool has changed in its dependencies
     over     there will be no more, and `last_error` says why
     unsure   a try timed out or was cut off, so it may have had its effect
     cuts     how many were cut off
@@ -194,8 +195,7 @@ class Tries:
             progress["value"], self.is_over = outcome["value"], True
             # Stored only to run the step again, they would be rewritten at each stage of its undo.
             progress.get("undo", {}).pop("arguments", None)
-            if "shown" in outcome:
-                progress["shown"] = outcome["shown"]
+            progress |= {key: outcome[key] for key in ("shown", "changes") if key in outcome}
         elif "error" in outcome:
             self.error = self.error or errors.rebuild(outcome["error"])
             progress["tries"] = failures = progress.get("tries", 0) + 1

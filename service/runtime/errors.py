@@ -89,12 +89,12 @@ def rebuild(described: dict[str, Any], original: Exception | None = None) -> Exc
 
 
 def loaded_class(module: str, qualified_name: str, base: type = Exception) -> Any:
-    if "<locals>" not in qualified_name:
+    if qualified_name.replace(".", "").isidentifier():
         return functools.reduce(getattr, qualified_name.split("."), sys.modules[module])
-    # Defined inside a function, so only its bases know of it. The latest definition is this run's.
+    # Made inside a function, so only its bases know of it. The latest definition is this run's.
     found, classes = None, [base]
     for kind in classes:
-        classes += kind.__subclasses__()
+        classes += type.__subclasses__(kind)
         if (kind.__module__, kind.__qualname__) == (module, qualified_name):
             found = kind
     return found

@@ -17,11 +17,16 @@ def version_of(agent: Agent) -> str:
             if code := getattr(function, "__code__", None):
                 digest.update(f"{skill.id} {code.co_qualname} {code.co_firstlineno}".encode())
                 digest.update(_digest_of_file(code.co_filename))
-            top = sys.modules.get(str(function.__module__).partition(".")[0])
-            roots.update(getattr(top, "__path__", None) or _folder_of(top))
-    own = {file for root in roots for file in _loaded_from(root + "/")}
+            roots.update(folders_of(function))
+    own = {file for root in roots for file in _loaded_from(root)}
     digest.update(b"".join(sorted(map(_digest_of_file, own))))
     return digest.hexdigest()[:16]
+
+
+def folders_of(function: object) -> list[str]:
+    """Those of its package, or else its module's: where the agent's own code is."""
+    top = sys.modules.get(str(function.__module__).partition(".")[0])
+    return list(getattr(top, "__path__", None) or _folder_of(top))
 
 
 def _folder_of(module: object) -> list[str]:
@@ -32,12 +37,12 @@ def _folder_of(module: object) -> list[str]:
 
 def _loaded_from(folder: str) -> list[str]:
     files = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
-    return [
-        file
-        for file in files
-        if isinstance(file, str) and file.startswith(folder)
-        if "-packages" not in file[len(folder) :]
-    ]
+    return [file for file in files if isinstance(file, str) and is_in(folder, file)]
+
+
+def is_in(folder: str, file: str) -> bool:
+    """Not if it is in a virtual environment there."""
+    return file.startswith(folder + "/") and "-packages" not in file[len(folder) :]
 
 
 def _digest_of_file(file: str) -> bytes:

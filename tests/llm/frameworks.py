@@ -20,6 +20,7 @@ class PydanticAI:
         self.api = api
         self.run = a2ad.run_pydantic_ai
         self.Context = pydantic_ai.RunContext[object]
+        self.retry = pydantic_ai.ModelRetry
 
     def model(self):
         from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
@@ -54,6 +55,9 @@ class PydanticAI:
     def run_of(self, context):
         return context.deps
 
+    def given(self, dependencies):
+        return {"deps": dependencies}
+
     def output_of(self, result):
         return result.output
 
@@ -79,6 +83,7 @@ class OpenAIAgents:
         self.api = api
         self.run = a2ad.run_openai_agents
         self.Context = agents.RunContextWrapper[object]
+        self.retry = ValueError
 
     def model(self):
         from agents import OpenAIChatCompletionsModel, OpenAIResponsesModel
@@ -113,6 +118,9 @@ class OpenAIAgents:
 
     def run_of(self, context):
         return context.context
+
+    def given(self, dependencies):
+        return {"context": dependencies}
 
     def output_of(self, result):
         return result.final_output

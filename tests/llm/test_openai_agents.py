@@ -9,7 +9,7 @@ import pytest
 import a2ad
 from a2ad import Agent, Run, outside_step, step
 from tests.llm.frameworks import OpenAIAgents
-from tests.llm.scripted_model import INPUT_TOKENS, Reply, call
+from tests.llm.scripted_model import INPUT_TOKENS, Reply, call, together
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(60)]
@@ -229,3 +229,70 @@ def test_what_cannot_be_a_step_is_refused(framework, sdk):
     for mark in (step(tries=2), outside_step):
         with pytest.raises(TypeError, match="below the tool's decorator"):
             mark(sdk.function_tool(pay))
+
+
+async def test_tool_guardrails_decide_once(framework, sdk, model, start):
+    verdicts = ["refuse", "allow", "refuse"]
+
+    def check(data):
+        output = sdk.ToolGuardrailFunctionOutput
+        return output.allow() if verdicts.pop(0) == "allow" else output.reject_content("Refused.")
+
+    guardrails = {
+        "tool_input_guardrails": [sdk.tool_input_guardrail(check)],
+        "tool_output_guardrails": [sdk.tool_output_guardrail(check)],
+    }
+    model.says(call("pay", amount=1), call("pay", amount=2), "Sorry.")
+    agent = framework.agent(sdk.function_tool(pay, **guardrails))
+    assert (await (await start(Agent.from_openai_agents(agent))).send("Go")).text == "Sorry."
+    assert (model.heard("tool"), verdicts) == (["Refused."] * 2, [])
+
+
+async def test_on_handoff_runs_once_and_instructions_see_its_changes(framework, sdk, model, start):
+    flights = [1, 2]
+
+    def choose(context):
+        context.context["flight"] = flights.pop(0)
+
+    seats = framework.agent(framework.tool(pay), name="seats")
+    seats.instructions = lambda context, _: f"Flight {context.context['flight']}"
+    desk = framework.agent(handoffs=[sdk.handoff(seats, on_handoff=choose)])
+    model.says(call("transfer_to_seats"), call("pay", amount=1), "Paid.")
+    await (await start(Agent.from_openai_agents(desk, context=lambda run: {}))).send("Go")
+    assert (model.heard("system"), flights) == (["Flight 1"], [2])
+
+
+async def test_what_a_hook_changes_beside_the_tools_is_there_once(framework, sdk, model, start):
+    class Hooks(sdk.AgentHooks):
+        async def on_tool_end(self, context, *_):
+            context.context.append("hook")
+
+    async def note(context: framework.Context) -> None:
+        context.context.append("tool")
+
+    agent = framework.agent(framework.tool(note), hooks=Hooks())
+    agent.instructions = lambda context, _: " ".join(["Seen:", *sorted(context.context)])
+    model.says(together(call("note"), call("note")), call("note"), "Done.")
+    await (await start(Agent.from_openai_agents(agent, context=lambda run: []))).send("Go")
+    assert model.heard("system") == ["Seen: hook hook hook tool tool tool"]
+
+
+async def test_a_run_that_began_without_steps_for_tool_guardrails_goes_on(
+    framework, sdk, model, start, monkeypatch
+):
+    allow = sdk.tool_input_guardrail(lambda data: sdk.ToolGuardrailFunctionOutput.allow())
+    tool = sdk.function_tool(pay, tool_input_guardrails=[allow])
+    agent = framework.agent(tool, sdk.function_tool(pay, name_override="ask", needs_approval=True))
+    model.says(call("pay", amount=1), call("ask", amount=2), "Paid.")
+    client, run_step = await start(Agent.from_openai_agents(agent), replay=False), Run.step
+
+    def bare_id() -> str:
+        return "id"
+
+    def as_before(run, name, function):
+        return run_step(run, name, bare_id if name == "agent run" else function)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "step", as_before)
+        await client.parked(task := await client.send("Go"))
+    assert (await client.send(APPROVED, task=task)).text == "Paid."

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from a2ad import Agent, outside_step, step
+from a2ad import Agent, Run, outside_step, step
 from a2ad.service.adapters import llm
 from tests.llm.frameworks import PydanticAI
-from tests.llm.scripted_model import call
+from tests.llm.scripted_model import call, together
 
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(60)]
 
@@ -137,3 +137,70 @@ async def test_the_system_prompt_outlasts_the_first_turn(framework, model, start
         await client.send(text, context_id="one")
         assert model.heard("system").count("Be brief.") == 1
     assert [text[0] for text in model.heard("user")] == ["b", "c"]
+
+
+@dataclass
+class Receipt:
+    number: int
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+async def test_output_functions_and_validators_run_once(framework, ai, model, start, is_text):
+    calls = []
+
+    async def book(text: str) -> Receipt:
+        calls.append(text)
+        if text == "a":
+            raise ai.ModelRetry("Not a.")
+        return Receipt(len(calls))
+
+    agent = framework.agent(output_type=ai.TextOutput(book) if is_text else book, retries=2)
+
+    @agent.output_validator
+    async def judge(context: framework.Context, receipt: Receipt) -> Receipt:
+        if await framework.run_inside(context, framework.agent()) == "Bad.":
+            raise ai.ModelRetry("It is bad.")
+        return receipt
+
+    async def skill(run: Run) -> list:
+        result = await framework.run(run, agent)
+        await run.ask("Replay it all?")
+        return [repr(result.output), result.usage.requests]
+
+    a, b, c = (text if is_text else call("final_result", text=text) for text in "abc")
+    model.says(*[a, b, "Bad.", c, "Good."] * 2)
+    await agent.run("Go")
+    expected, calls[:], model.requests[:] = model.requests[3]["messages"], [], []
+    served = Agent("Own", "Has a skill of its own.")
+    served.skill(skill, durable=True)
+    client = await start(served)
+    task = await client.send("yes", task=await client.send("Go"))
+    assert (task.data, calls) == (["Receipt(number=3)", 5], ["a", "b", "c"])
+    assert model.requests[3]["messages"] == expected
+
+
+async def test_a_validator_outside_a_step_may_ask(framework, model, start):
+    agent = framework.agent()
+
+    @agent.output_validator
+    @outside_step
+    async def review(context: framework.Context, text: str) -> str:
+        return (await context.deps.ask(text)).text
+
+    model.says("Draft.")
+    client = await start(Agent.from_pydantic_ai(agent))
+    assert (await client.send("Final.", task=await client.send("Go"))).text == "Final."
+
+
+async def test_what_tools_enqueue_reaches_the_model_once(framework, model, start):
+    def note(context: framework.Context, text: str, priority: str) -> str:
+        context.enqueue(text, priority=priority)
+        return "noted"
+
+    calls = (
+        call("note", text="Now", priority="asap"),
+        call("note", text="End", priority="when_idle"),
+    )
+    model.says(together(*calls), "One.", "Two.")
+    task = await (await start(Agent.from_pydantic_ai(framework.agent(note)))).send("Go")
+    assert (task.text, model.heard("user")) == ("Two.", ["Go", "Now", "End"])

@@ -1,0 +1,185 @@
+"""What tools change in their dependencies, in both frameworks. A replay follows each step."""
+
+import asyncio
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+from pydantic import SecretStr
+
+from a2ad import Agent, Run, connect, step, testing
+from a2ad.service.adapters import llm
+from tests.llm.scripted_model import call, together
+from tests.support.servers import crash
+from tests.support.waiting import eventually
+
+pytestmark = [pytest.mark.interop, pytest.mark.timeout(60)]
+
+APPROVED = {"approved": True}
+STOCK = {"tea": 5}
+
+
+@dataclass
+class Cart:
+    items: list = field(default_factory=list)
+    key: str = "plain-secret"
+    token: Any = field(default_factory=lambda: SecretStr("wrapped-secret"))
+    lock: Any = field(default_factory=threading.Lock)
+    stock: dict = field(default_factory=lambda: STOCK)
+
+
+def shop(framework, *functions, make=lambda run: Cart(), own_skill=False):
+    """With a tool `show`, which needs approval, so that the task leaves memory before it."""
+
+    def show(context: framework.Context) -> str:
+        return " ".join(framework.run_of(context).items)
+
+    agent = framework.agent(*map(framework.tool, functions), framework.tool(show, approval=True))
+    if not own_skill:
+        return framework.served(agent, **framework.given(make))
+
+    async def skill(run: Run) -> None:
+        await framework.run(run, agent, **framework.given(make(run)))
+
+    served = Agent("Own", "Has a skill of its own.")
+    served.skill(skill, durable=True)
+    return served
+
+
+async def approve(client, task):
+    await client.parked(task)
+    return await client.send(APPROVED, task=task)
+
+
+@pytest.mark.parametrize("own_skill", [False, True])
+@pytest.mark.parametrize("mark", [lambda function: function, step(tries=2)])
+async def test_later_tools_see_changes_and_only_those_are_stored(
+    framework, model, start, mark, own_skill
+):
+    added = []
+
+    @mark
+    async def add(context: framework.Context, item: str) -> str:
+        framework.run_of(context).items.append(item)
+        added.append(item)
+        await asyncio.sleep(0)
+        return "added"
+
+    model.says(call("add", item="a"), together(*(call("add", item=item) for item in "bcd")))
+    model.says(call("show"), "Done.")
+    client = await start(shop(framework, add, own_skill=own_skill))
+    task = await client.send("Go")
+    rows = await testing._servers[client][0].store.operations(task.id)
+    assert b"-secret" not in b"".join(row.payload for row in rows)
+    await approve(client, task)
+    assert (model.heard("tool")[-1], len(added)) == (" ".join(added), 4)
+
+
+async def test_a_tool_that_raises_keeps_its_changes(framework, model, start):
+    def add(context: framework.Context) -> str:
+        framework.run_of(context).items.append("tried")
+        raise framework.retry("Not now.")
+
+    model.says(call("add"), call("show"), "Done.")
+    client = await start(shop(framework, add))
+    await approve(client, await client.send("Go"))
+    assert model.heard("tool")[-1] == "tried"
+
+
+async def test_a_tool_that_undoes_the_change_of_one_beside_it(framework, model, start):
+    begun, added = asyncio.Event(), asyncio.Event()
+
+    async def add(context: framework.Context) -> None:
+        await begun.wait()
+        framework.run_of(context).items += ["a", "b"]
+        added.set()
+
+    async def clear(context: framework.Context) -> None:
+        begun.set()
+        await added.wait()
+        framework.run_of(context).items[:] = ["c"]
+
+    model.says(together(call("clear"), call("add")), call("show"), "Done.")
+    client = await start(shop(framework, add, clear))
+    await approve(client, await client.send("Go"))
+    assert model.heard("tool")[-1] == "c"
+
+
+@pytest.mark.parametrize("own_skill", [False, True])
+async def test_what_tasks_share_is_not_set_back(framework, model, start, monkeypatch, own_skill):
+    monkeypatch.setitem(STOCK, "tea", 5)
+
+    def take(context: framework.Context) -> None:
+        framework.run_of(context).stock["tea"] -= 1
+
+    model.says(call("take"), call("show"), "Done.")
+    client = await start(shop(framework, take, own_skill=own_skill))
+    task = await client.send("Go")
+    STOCK["tea"] -= 1
+    assert ((await approve(client, task)).state, STOCK) == ("COMPLETED", {"tea": 3})
+
+
+async def test_a_value_that_could_not_be_stored_fails_the_task_that_uses_it(
+    framework, model, start, caplog
+):
+    def log_in(context: framework.Context) -> None:
+        framework.run_of(context).token = SecretStr("new-secret")
+
+    def use(context: framework.Context) -> str:
+        return framework.run_of(context).token.get_secret_value()
+
+    model.says(call("log_in"), call("use"), "Never said.")
+    task, _ = await (await start(shop(framework, log_in, use))).failure("Go")
+    assert (task.state, "Cart.token" in caplog.text, len(model.requests)) == ("FAILED", True, 2)
+
+
+async def test_a_task_is_held_if_a_change_does_not_fit(framework, model, start):
+    first = ["a", "b"]
+
+    def add(context: framework.Context) -> None:
+        framework.run_of(context).items.append("c")
+
+    model.says(call("add"), call("show"), "Never said.")
+    agent = shop(framework, add, make=lambda run: Cart(first[:]))
+    client = await start(agent, replay=False, hold_for="1d")
+    await client.parked(task := await client.send("Go"))
+    first.clear()
+    await client.send(APPROVED, task=task, wait=False)
+
+    async def is_held():
+        return "a2adHeld" in str((await client.get(task)).proto.status)
+
+    await eventually(is_held, 10)
+    assert len(model.requests) == 2
+
+
+async def test_changes_outlast_a_crash_between_the_functions_step_and_the_calls(
+    framework, model, serve, monkeypatch
+):
+    added, returned = [], []
+
+    @step(tries=2)
+    async def add(context: framework.Context, item: str) -> None:
+        while item == "a" and not returned:
+            await asyncio.sleep(0.01)
+        framework.run_of(context).items.append(item)
+        added.append(item)
+
+    call_function = llm.LLMRun.call_function
+
+    async def call_and_hang(*args):
+        returned.append(await call_function(*args))
+        await asyncio.Event().wait()
+
+    model.says(together(call("add", item="a"), call("add", item="b")), call("show"), "Done.")
+    agent = shop(framework, add)
+    with monkeypatch.context() as patch:
+        patch.setattr(llm.LLMRun, "call_function", call_and_hang)
+        async with connect((server := await serve(agent)).url) as client:
+            task = await client.send("Go", wait=False)
+        await eventually(lambda: len(returned) == 2, 10)
+        await crash(server)
+    async with connect((await serve(agent)).url) as client:
+        await client.send(APPROVED, task=await client.wait(task))
+    assert (model.heard("tool")[-1], added) == ("b a", ["b", "a"])
