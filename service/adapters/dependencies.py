@@ -8,14 +8,16 @@ be traced to one of them. A replay applies each note before the first outcome th
 import heapq
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
+from ..api.agent import Agent
 from ..runtime.durable import DurableExecution
-from ..runtime.versions import folders_of
+from ..runtime.versions import folders_of, is_in
 from ..store.payloads import Operation
 from . import changes
 from .changes import Bounds, Difference, Snapshot
@@ -44,7 +46,7 @@ class Dependencies:
             if isinstance(given, MadeBy):
                 self.bounds.share_common(self.value, given.make())
             else:
-                self.bounds.share(_reached_by(skill))
+                self.bounds.share(_reached_by(skill, self.bounds.folders))
         self._execution = execution
         self._kept = execution.journal.scope, given
         """So that their ids are not used again."""
@@ -119,11 +121,22 @@ class Dependencies:
         return {NOTE: note}
 
 
-def _reached_by(skill: Callable[..., Any]) -> list[Any]:
-    """The variables of its module, and those that it closes over."""
-    variables = getattr(skill, "__globals__", {})
-    found = [value for name, value in variables.items() if not name.startswith("__")]
+def _reached_by(skill: Callable[..., Any], folders: Iterable[str]) -> list[Any]:
+    """The variables of its module and closure, and those of the modules and agents among them."""
+    found = _variables_in(getattr(skill, "__globals__", {}))
     for cell in getattr(skill, "__closure__", None) or ():
         with suppress(ValueError):  # Not yet assigned.
             found.append(cell.cell_contents)
+    for value in found[:]:
+        if isinstance(value, Agent):
+            with suppress(RuntimeError):  # It is not being served.
+                found.append(value.resources)
+        elif isinstance(value, ModuleType):
+            file = vars(value).get("__file__") or ""
+            if any(is_in(folder, file) for folder in folders):
+                found += _variables_in(vars(value))
     return found
+
+
+def _variables_in(namespace: dict[str, Any]) -> list[Any]:
+    return [value for name, value in namespace.items() if not name.startswith("__")]

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from pydantic import SecretStr
 
 from a2ad import Agent, Run, connect, step, testing
 from a2ad.service.adapters import llm
+from tests.llm import scripted_model
 from tests.llm.scripted_model import call, together
 from tests.support.servers import crash
 from tests.support.waiting import eventually
@@ -118,6 +120,39 @@ async def test_what_tasks_share_is_not_set_back(framework, model, start, monkeyp
     task = await client.send("Go")
     STOCK["tea"] -= 1
     assert ((await approve(client, task)).state, STOCK) == ("COMPLETED", {"tea": 3})
+
+
+@pytest.mark.parametrize("kept_in", ["resources", "another module"])
+async def test_nor_is_what_a_skill_gets_from_elsewhere(
+    framework, model, start, monkeypatch, kept_in
+):
+    def take(context: framework.Context) -> None:
+        framework.run_of(context).stock["tea"] -= 1
+
+    def confirm() -> None:
+        pass
+
+    @asynccontextmanager
+    async def lifespan(_):
+        yield {"stock": {"tea": 5}}
+
+    def stock():
+        return served.resources["stock"] if kept_in == "resources" else scripted_model.STOCK
+
+    monkeypatch.setattr(scripted_model, "STOCK", {"tea": 5}, raising=False)
+    agent = framework.agent(framework.tool(take), framework.tool(confirm, approval=True))
+    served = Agent("Own", "Has a skill of its own.", lifespan=lifespan)
+
+    @served.skill(durable=True)
+    async def skill(run: Run) -> str:
+        await framework.run(run, agent, **framework.given(Cart(stock=stock())))
+        return served.name
+
+    model.says(call("take"), call("confirm"), "Done.")
+    client = await start(served)
+    task = await client.send("Go")
+    stock()["tea"] -= 1
+    assert ((await approve(client, task)).state, stock()) == ("COMPLETED", {"tea": 3})
 
 
 async def test_a_value_that_could_not_be_stored_fails_the_task_that_uses_it(
