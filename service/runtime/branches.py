@@ -263,6 +263,7 @@ class Timer:
         "branch",
         "delay",
         "is_deadline",
+        "is_sleep",
         "name",
     )
 
@@ -277,7 +278,7 @@ class Timer:
         self.branch = branch
         self.args = args
         module = getattr(callback, "__module__", None)
-        self.is_deadline = module in _DEADLINE_MODULES
+        self.is_deadline, self.is_sleep = module in _DEADLINE_MODULES, module == _SLEEP_MODULE
         self.name = branch.next_name() if self.is_deadline else ""
         self.delay = delay
         self._callback = callback
@@ -286,7 +287,7 @@ class Timer:
         branch.branches.timers.add(self)
         if self.is_deadline:
             branch.deadlines.append(self)
-        elif module == _SLEEP_MODULE and (name := branch.next_sleep_name()):
+        elif self.is_sleep and (name := branch.next_sleep_name()):
             self.name = name
             branch.branches.sleeps[name] = self
 

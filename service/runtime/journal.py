@@ -246,7 +246,7 @@ class Scope:
             self.pending: dict[str, Invocation] = {}
             self._outcomes = Outcomes(self._records, self.pending, self.branches)
             self._sleeps = Sleeps(
-                self._records.by_key.values(), self.branches, journal.owner.version
+                self._records.by_key.values(), self.branches, self._outcomes, journal.owner.version
             )
             self._unstarted: list[Invocation] = []
             self._timed_out: list[Invocation] = []
@@ -262,8 +262,7 @@ class Scope:
         self.journal.scopes.discard(self)
         self._stop_stall_timer()
         self._outcomes.restart_overdue()
-        while timer := self._sleeps.next_due(self._outcomes.handed):
-            timer.fire()
+        self._sleeps.end_due()
 
     async def run(self, body: Coroutine[Any, Any, Any]) -> Any:
         outer = _current_scope.get()
@@ -457,9 +456,11 @@ class Scope:
 
     def on_timer(self, timer: Timer) -> None:
         if timer.name in self.branches.sleeps and not self.branches.is_sequential:
-            self._sleeps.due.append(timer)
+            self._sleeps.add_due(timer)
             self._go_on_if_quiet()
         elif not timer.is_deadline:
+            if not timer.is_sleep:  # Such as a timeout of anyio's.
+                self._sleeps.give_up_order()
             if waking := self.journal.owner.waking():
                 waking.add_done_callback(lambda _: timer.fire(), context=Context())
             else:
@@ -506,8 +507,12 @@ class Scope:
             self._is_waking = True
             waking.add_done_callback(self._woken, context=Context())
             return
-        sleep = self._sleeps.next_recorded(outcomes.handed) if self.replaying else None
-        if self._hand_over(sleep or outcomes.next(owner.save) or outcomes.overdue_around_nothing()):
+        if self._sleeps.end_before_outcome(replaying=self.replaying):
+            return
+        taken = outcomes.next(owner.save)
+        if not (taken or self._sleeps.due):
+            taken = outcomes.overdue_around_nothing()
+        if self._hand_over(taken):
             return
         if self._ending and not self.replaying:
             if not self._ending[0].done():
@@ -523,9 +528,7 @@ class Scope:
             owner.announce()
         if self.replaying or (outcomes.queue and not outcomes.is_waiting_for_disk):
             self._stall()
-        if sleep := self._sleeps.next_due(outcomes.handed):
-            sleep.fire()
-        elif not self.journal.writer.closed:
+        if not ((self._sleeps.due and self._sleeps.end_due()) or self.journal.writer.closed):
             owner.review()
 
     def _woken(self, _: object) -> None:

@@ -28,7 +28,7 @@ class Outcomes:
         self.queue: deque[tuple[int, Operation | Timer]] = deque(
             (each.settled_order, each) for each in records.outcomes
         )
-        self._last_recorded = self._last_order = records.last_order
+        self._last_recorded = self.last_order = records.last_order
         self._overdue: list[Timer] = []
         """Timeouts that have come due during the replay."""
         self.handed = 0
@@ -49,10 +49,10 @@ class Outcomes:
         return invocation is not None and invocation.uncommitted
 
     def add(self, item: Operation | Timer) -> None:
-        self._last_order += 1
-        self.queue.append((self._last_order, item))
+        self.last_order += 1
+        self.queue.append((self.last_order, item))
         if isinstance(item, Operation):
-            item.settled_order = self._last_order
+            item.settled_order = self.last_order
 
     def next(self, save: Callable[[Operation], None]) -> Invocation | Timer | None:
         """Take the first, if the skill has made every call that it had made by then."""

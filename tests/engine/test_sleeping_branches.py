@@ -1,10 +1,13 @@
 """Plain sleeps of concurrent branches end on a replay in the order in which they first did."""
 
 import asyncio
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import count
 
+import anyio
 import pytest
 
 from a2ad.service.runtime.branches import MOST_NAMED_SLEEPS
@@ -20,8 +23,10 @@ class Order:
     name: str
 
 
-@pytest.mark.parametrize("guard", [nullcontext, asyncio.Lock])
-async def test_a_branch_does_not_take_the_record_of_one_that_first_woke_before_it(deploy, guard):
+@pytest.mark.parametrize(("guard", "pause"), [(nullcontext, 0), (asyncio.Lock, SOON)])
+async def test_a_branch_does_not_take_the_record_of_one_that_first_woke_before_it(
+    deploy, guard, pause
+):
     charged, runs, one_is_charged = [], count(), asyncio.Event()
 
     async def work(run):
@@ -33,6 +38,7 @@ async def test_a_branch_does_not_take_the_record_of_one_that_first_woke_before_i
                 await run.step("charge", lambda: charged.append(order.name))
             one_is_charged.set()
 
+        await asyncio.sleep(pause)
         first, second = (NEVER, SOON) if is_replay else (SOON, NEVER)
         await asyncio.gather(buy(Order("tea"), first), buy(Order("jam"), second))
 
@@ -106,3 +112,89 @@ async def test_a_branch_that_polls_adds_only_so_much_to_the_records(deploy):
     [question] = await wire.server.store.operations(task.id)
     assert question.payload.count(b"~") == MOST_NAMED_SLEEPS
     assert outcome(await (await deploy(work)).send("done", task=task)) == ("COMPLETED", "")
+
+
+async def test_so_does_a_loop_that_keeps_starting_branches(deploy, monkeypatch):
+    monkeypatch.setattr("a2ad.service.runtime.sleeps._BYTES_AT_FIRST", 100, raising=False)
+
+    async def work(run):
+        for _ in range(10):
+            await asyncio.gather(*(asyncio.sleep(SOON) for _ in range(10)))
+        await run.ask("And now?")
+
+    wire = await deploy(work)
+    task = await wire.send()
+
+    [question] = await wire.server.store.operations(task.id)
+    assert b"~" not in question.payload
+    assert outcome(await (await deploy(work)).send("done", task=task)) == ("COMPLETED", "")
+
+
+async def test_a_sleep_may_be_for_any_kind_of_number(deploy):
+    async def work(run):
+        await asyncio.gather(asyncio.sleep(Fraction(1, 1000)))
+        return await run.step("after", lambda: "done")
+
+    assert outcome(await (await deploy(work)).send()) == ("COMPLETED", "done")
+
+
+async def test_sleeps_end_before_timeouts_that_came_due_after_them(deploy):
+    async def work(run):
+        async def nap():
+            async with asyncio.timeout(0.03):
+                await asyncio.sleep(SOON)
+
+        async def block_the_loop():
+            time.sleep(0.04)
+
+        await asyncio.gather(nap(), nap(), nap(), block_the_loop())
+
+    assert outcome(await (await deploy(work)).send()) == ("COMPLETED", "")
+
+
+async def test_a_sleep_ends_though_outcomes_keep_coming(deploy):
+    async def work(run):
+        rounds, nap = iter(range(2000)), None
+
+        async def worker():
+            nonlocal nap
+            for number in rounds:
+                await run.step("busy", asyncio.sleep, 0)
+                if number == 0:
+                    nap = asyncio.create_task(asyncio.sleep(SOON))
+                if nap and nap.done():
+                    return
+
+        await asyncio.gather(*(worker() for _ in range(200)))
+        return "in time" if next(rounds, 2000) < 1000 else "late"
+
+    assert outcome(await (await deploy(work)).send()) == ("COMPLETED", "in time")
+
+
+async def test_many_sleeps_take_few_turns_of_the_event_loop(deploy):
+    async def work(run):
+        async def block_the_loop():
+            time.sleep(2 * SOON)
+
+        naps = asyncio.gather(*(asyncio.sleep(SOON) for _ in range(100)), block_the_loop())
+        for _ in range(500):
+            await asyncio.sleep(0)
+        return str(naps.done())
+
+    assert outcome(await (await deploy(work)).send()) == ("COMPLETED", "True")
+
+
+async def test_sleeps_do_not_overtake_a_timer_that_is_not_recorded(deploy):
+    async def work(run):
+        async def nap_twice():
+            with anyio.move_on_after(0.15) as limit:
+                await anyio.sleep(0.1)
+                await anyio.sleep(0.1)
+            return limit.cancelled_caught
+
+        [was_late] = await asyncio.gather(nap_twice())
+        return await run.ask("Why so late?" if was_late else "And now?") and str(was_late)
+
+    task = await (await deploy(work)).send()
+
+    assert outcome(await (await deploy(work)).send("so", task=task)) == ("COMPLETED", "True")
