@@ -173,10 +173,7 @@ class CardFollower:
 
     async def follow(self) -> None:
         tenant, logged, pauses = self._agent.tenant, "", Backoff(_LONGEST_PAUSE)
-        with suppress(StoreUnavailable):
-            if stored := (await self._store.notes(tenant)).get(self._key):
-                self._stored = pb.AgentCard.FromString(stored)
-                self._take(self._stored)
+        await self._take_stored()
         while True:
             try:
                 card, _ = await self._agent.peers[UPSTREAM].card()
@@ -194,6 +191,15 @@ class CardFollower:
                 logged, pause, pauses = "", _CARD_SECONDS, Backoff(_LONGEST_PAUSE)
             self.has_tried.set()
             await asyncio.sleep(pause)
+
+    async def _take_stored(self) -> None:
+        tenant = self._agent.tenant
+        try:
+            if stored := (await self._store.notes(tenant)).get(self._key):
+                self._take(pb.AgentCard.FromString(stored))
+                self._stored = self._card
+        except Exception as error:  # Whatever is wrong with it, the upstream may have a good one.
+            log.warning("Cannot use the stored card of the upstream of %s: %r", tenant, error)
 
     async def _keep(self, card: pb.AgentCard) -> None:
         if card != self._stored:

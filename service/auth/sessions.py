@@ -5,8 +5,8 @@ and finds it by the secret's digest. So neither gives the credential away withou
 """
 
 import secrets
-import struct
 
+from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from a2ad.core.ids import now_ms
@@ -17,7 +17,7 @@ from .sources import digest
 
 SECONDS = 12 * 3600
 
-_EXPIRY = struct.Struct(">q")
+_EXPIRY_BYTES = 8
 # No agent can have this for its tenant.
 _OWNER = "console sessions"
 
@@ -33,7 +33,8 @@ class Sessions:
         for key, session in (await self._store.notes(_OWNER)).items():
             if _has_expired(session):
                 await self._store.set_note(_OWNER, key, None)
-        cookie, expiry = secrets.token_urlsafe(32), _EXPIRY.pack(now_ms() + SECONDS * 1000)
+        cookie = secrets.token_urlsafe(32)
+        expiry = (now_ms() + SECONDS * 1000).to_bytes(_EXPIRY_BYTES)
         encrypted = _cipher_of(cookie).encrypt(credential.encode(), [expiry])
         await self._store.set_note(_OWNER, digest(cookie).hex(), expiry + encrypted)
         return cookie
@@ -43,8 +44,11 @@ class Sessions:
         session = cookie and (await self._store.notes(_OWNER)).get(digest(cookie).hex())
         if not session or _has_expired(session):
             return ""
-        expiry, encrypted = session[: _EXPIRY.size], session[_EXPIRY.size :]
-        return _cipher_of(cookie).decrypt(encrypted, [expiry]).decode()
+        expiry, encrypted = session[:_EXPIRY_BYTES], session[_EXPIRY_BYTES:]
+        try:
+            return _cipher_of(cookie).decrypt(encrypted, [expiry]).decode()
+        except (InvalidTag, ValueError):  # It is damaged, and its operator can log in again.
+            return ""
 
     async def end(self, cookie: str) -> None:
         # Reads first, so that a stranger cannot cause a write.
@@ -53,7 +57,7 @@ class Sessions:
 
 
 def _has_expired(session: bytes) -> bool:
-    return bool(_EXPIRY.unpack_from(session)[0] <= now_ms())
+    return int.from_bytes(session[:_EXPIRY_BYTES], signed=True) <= now_ms()
 
 
 def _cipher_of(cookie: str) -> AESSIV:

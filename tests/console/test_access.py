@@ -133,6 +133,14 @@ async def test_a_session_outlasts_a_restart_but_not_its_logout_its_time_or_its_k
     assert await status_with(live, server) == 401
 
 
+@pytest.mark.parametrize("length", [3, -1])
+async def test_a_damaged_session_has_ended_and_keeps_nobody_out(olga, server, length):
+    [(key, session)] = (await server.store.notes(sessions._OWNER)).items()
+    await server.store.set_note(sessions._OWNER, key, session[:length])
+    assert (await olga.get()).status == 401
+    assert (await olga.log_in(OLGA)).status == 200
+
+
 @pytest.mark.interop
 async def test_a_session_goes_on_in_a_store_that_is_then_sealed(
     serve, keys, visit, store, postgres_store, tmp_path

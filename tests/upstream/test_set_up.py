@@ -58,6 +58,17 @@ async def test_the_last_card_outlasts_a_restart(front, scripted, free_port, tmp_
     assert (await front(f"http://127.0.0.1:{free_port}", settings)).card.name == "upstream"
 
 
+async def test_a_stored_card_that_is_damaged_is_replaced(front, scripted):
+    upstream = await scripted()
+    server = (await front(upstream.url)).server
+    [key] = await server.store.notes("upstream")
+    await server.store.set_note("upstream", key, b"\xff")
+    await server.stop()
+    client = await front(upstream.url)
+    assert client.card.name == "Scripted"
+    assert await client.server.store.notes("upstream") != {key: b"\xff"}
+
+
 async def test_the_card_follows_the_upstreams_and_survives_a_bad_one(
     front, scripted, monkeypatch, caplog
 ):
