@@ -33,7 +33,7 @@ from ..store.contract import (
     TaskRow,
     WriteResult,
 )
-from ..store.payloads import HANDLES, Operation, Privacy
+from ..store.payloads import HANDLES, HANDLES_OWN_FAILURE, Operation, Privacy
 from ..store.payloads import OperationState as State
 from ..tasks import headers, places
 from ..tasks.writer import TaskWriter
@@ -252,10 +252,13 @@ def _reopened(operations: list[Operation]) -> tuple[list[Operation], list[Operat
         if each in afresh:
             _reopen(each, by_scope)
     late = _late_effects(orders, clean_up)
-    # The skill will come to those blocks again, and what they do is then to be done again.
+    # The skill will come to those blocks again, and what they do is then to be done again. Not so
+    # for one that dealt with an error of the skill's own, which then failed over something else.
     for each in clean_up:
-        _retire(each)
+        if each.details[HANDLES] or HANDLES_OWN_FAILURE in each.details:
+            _retire(each)
     for each in operations:
+        each.details.pop(HANDLES_OWN_FAILURE, None)
         each.details.pop("fatal", None)
         # Cancelling the failed task's children is still its own business.
         each.owed, each.size = False, 0
@@ -308,7 +311,7 @@ def _aftermath(
     """
     cancelled = set(_cancelled(top, fatal))
     suspects = (fatal | {e for e in cancelled if e.settled_order > end}) if fatal else cancelled
-    own = set() if fatal else {each for each in top if each.details.get(HANDLES) == []}
+    own = {e for e in top if e.details.get(HANDLES) == [] and (not fatal or e.opened_after >= end)}
     handlers = own | _handlers_of(suspects, top)
     acted_on = max((each.opened_after for each in top if each not in handlers), default=0)
     afresh = set(fatal)

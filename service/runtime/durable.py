@@ -27,7 +27,7 @@ from ..store.payloads import CallContext, Operation, Privacy
 from ..store.retry import retry
 from ..tasks.intake import FirstInput
 from ..tasks.writer import TaskWriter
-from ..telemetry import faults
+from ..telemetry import exceptions, faults
 from ..telemetry.secrets import ANY_SECRET, current_secrets, hide
 from .artifacts import DurableArtifact
 from .cleanup import clean_up, load_operation, read_operations
@@ -230,6 +230,11 @@ class DurableExecution(SkillExecution):
                 for operation in set(operations_behind(error, acted_on)):
                     operation.details["fatal"] = True
                     self.save(operation)
+                causes = set(map(id, exceptions.with_causes(error)))
+                for operation, handled in self.journal.own_errors.items():
+                    if id(handled) in causes or isinstance(handled, asyncio.CancelledError):
+                        operation.details[payloads.HANDLES_OWN_FAILURE] = True
+                        self.save(operation)
         super().end_with(error)
 
     # Signals

@@ -104,6 +104,8 @@ class Journal:
         """How many operations are at each."""
         self.scopes: set[Scope] = set()
         """Those that are running, and have made calls."""
+        self.own_errors: dict[Operation, BaseException] = {}
+        """For each call that was made while one of the skill's own was being handled."""
         self.handing_over = False
         self._unwound = asyncio.Event()
         self.top = Scope(self, "", None, None)
@@ -210,6 +212,7 @@ class Journal:
             each.waiter.cancel()  # For a caller that was cancelled earlier, and now cleans up.
             each.task = each.caller = None
         # Without reference cycles the run is freed at once, not in a long garbage collection.
+        self.own_errors.clear()
         self.owner = weakref.proxy(self.owner)
         self.top = Scope(weakref.proxy(self), "", None, None)
         return work
@@ -294,6 +297,8 @@ class Scope:
             invocation.branch.note_call(operation.key)
             if (error := invocation.branch.handled_error()) is not None:
                 operation.details[HANDLES] = [e.key for e in operations_behind(error, 2**62)]
+                if not (operation.details[HANDLES] or self.parent):
+                    self.journal.own_errors[operation] = error
         is_opening = invocation.is_new or SKIPPED in operation.data
         self._sleeps.note_call(operation, is_new=is_opening)
         if is_opening:

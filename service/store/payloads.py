@@ -152,6 +152,8 @@ class Privacy(IntEnum):
 HANDLES = "handles"
 """In the details of an operation that was called in an `except` or `finally` block: the keys of
 those whose errors were being handled. There are none if the error was the skill's own."""
+HANDLES_OWN_FAILURE = "handles own failure"
+"""Beside that: the skill's own error is what the task failed with, or else a cancellation."""
 
 
 class OperationState(IntEnum):

@@ -46,11 +46,11 @@ def outline(error: BaseException, message: Callable[[BaseException], str]) -> st
     """The frames, class and `message` of the error and of its nearest causes and members."""
     return "".join(
         f"Traceback (most recent call last):\n{_frames(each)}{name_of(each)}: {message(each)}\n"
-        for each in _with_causes(error, _MOST_OUTLINED)
+        for each in with_causes(error, _MOST_OUTLINED)
     )
 
 
-def _with_causes(error: BaseException, most: int = _MOST_EXCEPTIONS) -> list[BaseException]:
+def with_causes(error: BaseException, most: int = _MOST_EXCEPTIONS) -> list[BaseException]:
     """The error, last, after its nearest causes and members."""
     return list(islice(_each_once(error, _causes_and_members), most))[::-1]
 

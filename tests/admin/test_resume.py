@@ -185,7 +185,7 @@ async def test_it_refuses_if_the_skill_went_on_to_reverse_its_work(
 
 
 @pytest.mark.parametrize("fault", ["in a step", "in the skill"])
-@pytest.mark.parametrize("where", ["around it", "in a branch"])
+@pytest.mark.parametrize("where", ["around it", "in a branch", "in an idle branch"])
 async def test_a_finally_block_runs_again(agent, world, gates, replica, resume, fault, where):
     keys = []
 
@@ -198,7 +198,7 @@ async def test_a_finally_block_runs_again(agent, world, gates, replica, resume, 
                 await asyncio.shield(run.step("close", lambda: keys.append(step_key())))
 
         async def breaking():
-            await run.step("wait", gates.has, *["slow"] * (where == "in a branch"))
+            await run.step("wait", gates.has, *["slow"] * (where != "around it"))
             if fault == "in the skill" and world.broken:
                 raise KeyError
             await run.step("ship", world.call, "ship")
@@ -207,7 +207,9 @@ async def test_a_finally_block_runs_again(agent, world, gates, replica, resume, 
             await closing(breaking())
         else:
             async with asyncio.TaskGroup() as group:
-                group.create_task(closing(run.step("slow", gates.through, "slow")))
+                is_idle = where == "in an idle branch"
+                slow = gates.through("slow") if is_idle else run.step("slow", gates.through, "slow")
+                group.create_task(closing(slow))
                 await breaking()
 
     world.broken = {"ship"}
@@ -219,6 +221,25 @@ async def test_a_finally_block_runs_again(agent, world, gates, replica, resume, 
         await resume(task)
     await result(wire, await resume(task, SKIP))
     assert len(keys) == len(set(keys)) == 2
+
+
+async def test_a_step_in_an_except_block_that_the_skill_went_on_from_is_not_run_again(
+    agent, world, replica, resume
+):
+    @agent.skill(durable=True)
+    async def work(run):
+        try:
+            account = {}["ann"]
+        except KeyError:
+            account = await run.step("open account", world.call, "open account")
+        return [account][len(world.broken)]
+
+    world.broken = {"the skill"}
+    wire = await replica()
+    task = await wire.send()
+    world.broken = set()
+    assert await result(wire, await resume(task, SKIP)) == "open account"
+    assert world.calls == {"open account": 1}
 
 
 async def test_a_later_call_is_not_taken_for_one_that_reported_the_failure(
