@@ -84,6 +84,13 @@ async def test_a_slow_reader_holds_up_no_call_and_misses_no_line(serve, dial, ag
     assert {json.loads(line)["task_id"] for line in read.splitlines()} == {t.id for t in tasks}
 
 
+async def test_it_takes_a_link_to_a_pipe_as_dev_stdout_is_in_a_container(serve, dial, agent):
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as pipe, os.fdopen(writing, "wb"):
+        task = await (await dial(await serve(agent, audit_log=f"/dev/fd/{writing}"))).send()
+        assert json.loads(pipe.readline())["task_id"] == task.id
+
+
 async def test_work_stops_while_it_cannot_be_recorded(serve, dial, agent, tmp_path, monkeypatch):
     monkeypatch.setattr(audit, "_MOST_WAITING", 3)
     path = tmp_path / "logs" / "audit.log"
