@@ -163,7 +163,7 @@ class Branch(CoroutineWrapper[Any]):
         self.relay: Relay | None = parent.relay if parent else None
         self._made_for: BaseException | None = parent.handled_error() if parent else None
         self.deadlines: list[Timer] = []
-        self._place, self._made = parent.next_name() if parent else "", 0
+        self._place, self._made = parent._place_for(coroutine) if parent else "", 0
         branches.live.add(self)
 
     def handled_error(self) -> BaseException | None:
@@ -178,6 +178,13 @@ class Branch(CoroutineWrapper[Any]):
         """For a branch or timeout that it makes. A replay gives the same, however it is timed."""
         self._made += 1
         return f"{self._place}/{self._made}"
+
+    def _place_for(self, coroutine: Coroutine[Any, Any, Any]) -> str:
+        while isinstance(coroutine, CoroutineWrapper):
+            coroutine = coroutine._coroutine
+        # A garbage collection may have any generator of the process closed here, at any time.
+        closes_generator = type(coroutine).__name__ == "async_generator_athrow"
+        return f"{self._place}/closing" if closes_generator else self.next_name()
 
     def next_sleep_name(self) -> str:
         """Likewise for a sleep. Empty once it has slept so often since its last call."""

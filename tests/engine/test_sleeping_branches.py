@@ -71,6 +71,32 @@ async def test_workers_take_the_same_items_again(deploy):
     assert seen[-1] == seen[0]
 
 
+async def test_a_garbage_collection_changes_no_order(deploy):
+    async def numbers():
+        yield 1
+
+    garbage, woken = [numbers()], []
+    await anext(garbage[0])
+
+    async def work(run):
+        is_replay = not garbage
+        garbage.clear()  # asyncio closes it, in a task that has the context of this branch.
+        await run.step("first", int)
+
+        async def doze(name, seconds):
+            await asyncio.sleep(seconds)
+            woken.append(name)
+
+        first, second = (0.2, SOON) if is_replay else (SOON, 0.02)
+        await asyncio.gather(doze("tea", first), doze("jam", second))
+        await run.ask("And now?")
+
+    task = await (await deploy(work)).send()
+
+    assert outcome(await (await deploy(work)).send("done", task=task)) == ("COMPLETED", "")
+    assert woken[-2:] == ["tea", "jam"]
+
+
 async def test_a_sleep_that_a_deploy_has_made_longer_is_not_cut_short(deploy):
     beats, has_beaten = [], asyncio.Event()
 
