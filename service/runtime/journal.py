@@ -296,7 +296,7 @@ class Scope:
         if invocation.branch:
             invocation.branch.note_call(operation.key)
             if (error := invocation.branch.handled_error()) is not None:
-                operation.details[HANDLES] = [e.key for e in operations_behind(error, 2**62)]
+                operation.details[HANDLES] = [e.key for e in operations_behind(error)]
                 if not (operation.details[HANDLES] or self.parent):
                     self.journal.own_errors[operation] = error
         is_opening = invocation.is_new or SKIPPED in operation.data
@@ -659,7 +659,7 @@ class Scope:
 _RAISERS = {Invocation.fail_with.__code__: "self", Scope.wait.__code__: "invocation"}
 
 
-def operations_behind(error: BaseException, acted_on: int) -> Iterator[Operation]:
+def operations_behind(error: BaseException, acted_on: float = math.inf) -> Iterator[Operation]:
     """Those whose errors, or cancellations, have led to this exception.
 
     An error that was only being handled meanwhile counts if the skill then chose to fail, or has
