@@ -47,7 +47,7 @@ class AuditLog:
         if target is None and os.isatty(_STDERR):
             target = _BESIDE_TERMINAL
         self._off = str(target) == "off"
-        self._path = None if target is None or str(target) == "-" else target.expanduser().absolute()
+        self._path = target.expanduser().absolute() if target and str(target) != "-" else None
         self._waiting: deque[bytes] = deque()
         self._unrecorded = 0
         self._is_failing = False
