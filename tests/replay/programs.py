@@ -23,6 +23,7 @@ from a2ad import Agent, Failed, InputRequired, Run, step, step_key
 from a2ad.client import TaskFailed
 from a2ad.core.lifecycle import TERMINAL
 from a2ad.service.api.run import handle_of
+from a2ad.service.runtime.branches import current_branch
 
 LEAVES, COMPOUNDS = {}, {}
 CASES = []
@@ -272,7 +273,9 @@ class Doze:
         return Step.generate(make) if make.in_step else cls()
 
     async def run(self, at):
-        await asyncio.sleep(duration() + 0.0001)
+        # The only branch's sleep is slept again, and a longer one could outlast its timeout.
+        has_timeout = current_branch().enclosing_deadlines()
+        await asyncio.sleep(0.0001 + (0 if has_timeout else duration()))
         return await Step("a", "bare").run(at)
 
 
