@@ -355,7 +355,12 @@ class Scope:
         invocation.cancelled = True
         self._add(invocation)
         if invocation in self._unstarted:
-            self._unstarted.remove(invocation)
+            place = self._unstarted.index(invocation)
+            del self._unstarted[place]
+            # Unrecorded, an earlier call that looks the same would get this one's record.
+            for each in self._unstarted[:place]:
+                if each.operation.call == operation.call and not each.operation.size:
+                    self._save(each)
         elif operation.state is State.OPEN:
             # If its work has not begun, it sees the flag.
             if invocation.task and invocation.ran:
@@ -449,13 +454,16 @@ class Scope:
         invocation.set_activity(Activity.WORKING)
         owner.settled(operation)
         self._outcomes.add(operation)
-        # A replay that may yet prove to have gone wrong must not add to the records.
-        if self.replaying and invocation.is_new:
-            self._unsaved.append(operation)
-        else:
-            owner.save(operation)
+        self._save(invocation)
         if not invocation.uncommitted:
             self._go_on_if_quiet()
+
+    def _save(self, invocation: Invocation) -> None:
+        # A replay that may yet prove to have gone wrong must not add to the records.
+        if self.replaying and invocation.is_new:
+            self._unsaved.append(invocation.operation)
+        else:
+            self.journal.owner.save(invocation.operation)
 
     # Timers
 

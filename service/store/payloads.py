@@ -203,6 +203,11 @@ class Operation:
         return self.key[-32:]
 
     @property
+    def call(self) -> tuple[str, str, str]:
+        """What a replay finds it by. Only their order tells apart those that have the same."""
+        return self.kind, self.name, self.arguments
+
+    @property
     def abandoned(self) -> bool:
         """Whether it has settled without giving the skill a result."""
         return self.state is OperationState.CANCELLED or "error" in self.data

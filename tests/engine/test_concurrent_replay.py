@@ -169,6 +169,33 @@ async def test_being_held_by_a_drain_does_not_trip_the_skills_own_timeout(agent,
     assert (await (await boot()).at_rest(task)).status.state == lifecycle.COMPLETED
 
 
+async def test_a_call_held_by_a_drain_does_not_take_the_record_of_one_that_was_cancelled(
+    agent, boot
+):
+    tickets, has_begun, is_draining = iter(range(9)), asyncio.Event(), asyncio.Event()
+
+    @agent.skill(durable=True)
+    async def work(run):
+        async def outlast_the_drain():
+            has_begun.set()
+            await is_draining.wait()
+
+        await run.step("first", outlast_the_drain)
+        kept, dropped = (asyncio.create_task(run.step("draw", next, tickets)) for _ in "12")
+        await asyncio.sleep(0)
+        dropped.cancel()
+        return str(await kept)
+
+    wire = await boot()
+    task = await wire.send(wait=False)
+    await has_begun.wait()
+    stopping = await begin_drain(wire.server)
+    is_draining.set()
+    await stopping
+
+    assert text_of(await (await boot()).at_rest(task)) == "0"
+
+
 async def test_branches_that_all_reject_reject_the_task(agent, boot):
     async def decline(reason):
         raise Rejected(reason)

@@ -203,6 +203,8 @@ class Step:
 
         async def in_loop(*_):
             begin()
+            if "seconds=" in repr(self.body):
+                await at.run.step("first", str)  # A step's timeouts are recorded from then on.
             inner = await self.body.run(replace(at / "in", scope=at.place)) if self.body else ""
             await asyncio.sleep(duration())
             return end(inner)
