@@ -234,7 +234,7 @@ async def test_abort_goes_on_past_a_task_that_ends_meanwhile(agent, replica, ope
 async def test_a_server_finishes_an_abort_that_was_made_without_one(agent, boot, command):
     told = []
 
-    async def tell(task, caller):
+    async def tell(task, caller, headers):
         told.append((task.status.state, text_of(task.status.message), len(task.history)))
 
     @agent.skill
