@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import signal
+import socket
 from contextlib import AsyncExitStack
 
 import pytest
@@ -57,6 +58,15 @@ async def stack():
     asyncio.get_running_loop().set_exception_handler(
         lambda loop, context: loop.is_closed() or loop.default_exception_handler(context)
     )
+
+
+@pytest.fixture
+def closed_port():
+    """Nothing listens there, and the kernel gives it to no other test. This test's server may."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.fixture

@@ -145,13 +145,11 @@ async def test_an_allow_list_picks_the_tools_and_the_command_ends_with_the_serve
 
 
 @pytest.mark.parametrize("version", ["2.x", pytest.param("1.x", marks=pytest.mark.interop)])
-async def test_a_server_at_a_url_may_restart(store, tmp_path, version):
+async def test_a_server_at_a_url_may_restart(store, tmp_path, closed_port, version):
     command = (sys.executable, SAMPLE)
     if version == "1.x":
         command = (python_environment("mcp-1", "mcp<2"), SAMPLE.with_name("sample_mcp_legacy.py"))
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    processes = []
+    port, processes = closed_port, []
 
     def is_listening():
         with socket.socket() as probe:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 
 import pytest
 from pydantic import BaseModel
@@ -31,7 +30,9 @@ class Quote(BaseModel):
 
 
 @both_stores
-async def test_it_tells_the_story_and_outlasts_the_results(agent, replica, operator, command):
+async def test_it_tells_the_story_and_outlasts_the_results(
+    agent, replica, operator, command, closed_port
+):
     failures = [ConnectionError("refused \x1b[2J")]
 
     @step(tries=2, backoff="1h")
@@ -49,8 +50,7 @@ async def test_it_tells_the_story_and_outlasts_the_results(agent, replica, opera
         return "ordered"
 
     agent.skill(lambda run: "shipped", id="ship")
-    with socket.create_server(("127.0.0.1", 0)) as closed:
-        address = f"127.0.0.1:{closed.getsockname()[1]}"
+    address = f"127.0.0.1:{closed_port}"
     wire = await replica(push_allow=[address])
     task = await wire.send("tea", configuration=inline(f"http://{address}/{SECRET}"))
 

@@ -20,11 +20,7 @@ from tests.client.sample_servers import SAMPLE_AGENT
 from tests.client.scripted import chunk, events, result, status, task
 from tests.support import processes
 
-url, scripted, closed_port = (
-    client_fixtures.url,
-    client_fixtures.scripted,
-    client_fixtures.closed_port,
-)
+url, scripted = client_fixtures.url, client_fixtures.scripted
 
 ESCAPES = "\x1b]0;title\x07\x9b2J[/red]"
 

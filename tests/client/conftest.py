@@ -1,5 +1,3 @@
-import socket
-
 import pytest
 
 from a2ad import connect
@@ -22,11 +20,3 @@ def scripted(stack):
 def reach(stack):
     """`connect`, closed when the test ends."""
     return lambda url, **options: stack.enter_async_context(connect(url, **options))
-
-
-@pytest.fixture
-def closed_port():
-    """Held by this test, and not listening."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield held.getsockname()[1]

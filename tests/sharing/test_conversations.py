@@ -1,7 +1,6 @@
 """`@agent.skill(conversation=...)`: one task at a time owns a caller's context."""
 
 import asyncio
-import socket
 
 import pytest
 from a2a.helpers import new_task_from_user_message, new_text_part
@@ -147,13 +146,12 @@ async def test_of_two_messages_one_answers_and_the_other_comes_next(agent, repli
     assert sorted(map(text_of, tasks)) == ["1 x", "3 x"]
 
 
-async def test_answers_by_context_add_their_webhook_once(agent, replica):
+async def test_answers_by_context_add_their_webhook_once(agent, replica, closed_port):
     @agent.skill(conversation="queue")
     async def chat(run):
         raise InputRequired("More?")
 
-    with socket.create_server(("127.0.0.1", 0)) as closed:
-        address = f"127.0.0.1:{closed.getsockname()[1]}"
+    address = f"127.0.0.1:{closed_port}"
     wire = await replica(push_allow=[address])
     hook = {"task_push_notification_config": {"url": f"http://{address}/hook"}}
     for _ in range(3):

@@ -1,5 +1,3 @@
-import socket
-
 import pytest
 
 from a2ad import Agent, connect
@@ -26,9 +24,3 @@ def front(serve, stack):
 @pytest.fixture
 def scripted(stack):
     return lambda *replies: stack.enter_async_context(ScriptedAgent(*replies))
-
-
-@pytest.fixture
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

@@ -47,13 +47,15 @@ async def failure_of(waiting):
 
 
 @both_stores
-async def test_work_waits_for_an_upstream_that_is_down_at_the_start(front, start_worker, free_port):
-    first = await front(f"http://127.0.0.1:{free_port}")
+async def test_work_waits_for_an_upstream_that_is_down_at_the_start(
+    front, start_worker, closed_port
+):
+    first = await front(f"http://127.0.0.1:{closed_port}")
     accepted, cancelled = await waiting_task(first), await waiting_task(first)
     await first.cancel(cancelled)
     await crash(first.server)
-    second = await front(f"http://127.0.0.1:{free_port}")
-    worker = await start_worker(port=free_port)
+    second = await front(f"http://127.0.0.1:{closed_port}")
+    worker = await start_worker(port=closed_port)
     assert (await second.wait(accepted.id)).text == "HI"
     assert worker.calls == ["hi"]
 
@@ -82,10 +84,10 @@ async def test_no_message_is_risked_on_a_proxy_whose_agent_is_down(front, script
     assert (await client.wait(accepted.id)).state == "COMPLETED"
 
 
-async def test_the_wait_has_an_end_and_hides_the_address(front, free_port, caplog):
-    client = await front(f"http://127.0.0.1:{free_port}", wait_for=0.05)
+async def test_the_wait_has_an_end_and_hides_the_address(front, closed_port, caplog):
+    client = await front(f"http://127.0.0.1:{closed_port}", wait_for=0.05)
     assert await failure_of(client.send("hi")) == "The agent stayed unavailable for too long"
-    assert f"{free_port}/.well-known/agent-card.json: connection refused" in caplog.text
+    assert f"{closed_port}/.well-known/agent-card.json: connection refused" in caplog.text
 
 
 async def test_a_connection_that_fails_after_its_task_has_left_logs_nothing(caplog):

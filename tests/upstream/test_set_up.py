@@ -39,7 +39,7 @@ async def test_the_card_is_the_upstreams_with_this_servers_interfaces(front, ser
 
 
 @both_stores
-async def test_the_last_card_outlasts_a_restart(front, scripted, free_port, tmp_path, command):
+async def test_the_last_card_outlasts_a_restart(front, scripted, closed_port, tmp_path, command):
     (key := tmp_path / "store.key").write_text(secrets.token_hex(32))
     upstream, settings = await scripted(), {"encryption_keys": [key]}
     await (await front(upstream.url)).server.stop()
@@ -55,7 +55,7 @@ async def test_the_last_card_outlasts_a_restart(front, scripted, free_port, tmp_
     client = await front(upstream.url, settings)
     assert (client.card.name, client.dedupes("work")) == ("Second", True)
     await client.server.stop()
-    assert (await front(f"http://127.0.0.1:{free_port}", settings)).card.name == "upstream"
+    assert (await front(f"http://127.0.0.1:{closed_port}", settings)).card.name == "upstream"
 
 
 async def test_a_stored_card_that_is_damaged_is_replaced(front, scripted):
@@ -135,13 +135,13 @@ def test_what_no_wait_could_mend_is_refused(url, options, problem):
         Agent.from_upstream(url, **options)
 
 
-async def test_the_lifespan_opens_before_the_card_is_read(serve, free_port, tmp_path):
+async def test_the_lifespan_opens_before_the_card_is_read(serve, closed_port, tmp_path):
     async def lifespan(agent):
         inner = Agent("Inner", "Starts with the agent in front of it.")
         inner.skill(lambda run: "Hi", id="greet")
-        yield await serve(inner, port=free_port, store=str(tmp_path / "inner.db"))
+        yield await serve(inner, port=closed_port, store=str(tmp_path / "inner.db"))
 
-    agent = Agent.from_upstream(f"http://127.0.0.1:{free_port}", lifespan=lifespan)
+    agent = Agent.from_upstream(f"http://127.0.0.1:{closed_port}", lifespan=lifespan)
     assert (await serve(agent)).card().name == agent.resources.card().name == "Inner"
 
 
