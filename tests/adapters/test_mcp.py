@@ -170,6 +170,7 @@ async def test_a_server_at_a_url_may_restart(store, tmp_path, closed_port, versi
             processes[0].kill()
             with pytest.raises(TaskFailed, match="stopped during the call"):
                 await stream.result()
+            await processes[0].wait()  # Or its port may still be open.
             await start()
             assert (await client.send({}, skill="pid")).text == str(processes[1].pid)
     finally:
