@@ -69,4 +69,5 @@ def test_the_oldest_dependencies_that_are_allowed_work(wheel, tmp_path):
         "push/test_secrets.py",
         "cli/test_calling.py",
     ]
-    run(venv / "bin/pytest", "-q", *(ROOT / "tests" / file for file in files))
+    # Old libraries use what their newer dependencies have deprecated.
+    run(venv / "bin/pytest", "-q", "-Wdefault", *(ROOT / "tests" / file for file in files))
