@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 
 import aiohttp
 import pytest
@@ -58,6 +59,7 @@ def test_the_oldest_dependencies_that_are_allowed_work(wheel, tmp_path):
     tools = ["a2a-sdk[signing]>=1", "hypothesis", "psutil", "pytest-asyncio", "pytest-timeout"]
     tools += ["pytest-grpc", "pytest-xdist", "starlette", "trustme", "uvicorn"]
     run(*install, "-c", installed, *tools)
+    run(UV, "pip", "install", "-q", "--python", venv, f"pyjwt=={version('pyjwt')}")
 
     # Between them these reach the bindings, the client, schemas, TLS, JWTs, signing and webhooks.
     files = [
