@@ -2,7 +2,6 @@ import asyncio
 import gc
 import os
 import signal
-import socket
 from contextlib import AsyncExitStack
 
 import pytest
@@ -11,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from a2ad.cli.main import function_of
+from tests.support.ports import held_port
 from tests.support.processes import ServerProcess
 from tests.support.servers import local_server
 from tests.support.wire import BINDINGS, open_wire
@@ -62,11 +62,8 @@ async def stack():
 
 @pytest.fixture
 def closed_port():
-    """Nothing listens there, and the kernel gives it to no other test. This test's server may."""
-    with socket.socket() as held:
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        held.bind(("127.0.0.1", 0))
-        yield held.getsockname()[1]
+    with held_port() as port:
+        yield port
 
 
 @pytest.fixture

@@ -289,21 +289,22 @@ async def test_a_call_that_timed_out_while_connecting_does_so_again(boss, start,
     assert foreign.tasks == []
 
 
-async def test_a_parent_waits_for_an_agent_that_drops_its_connections(boss, start, start_worker):
+async def test_a_parent_waits_for_an_agent_that_drops_its_connections(
+    boss, start, start_worker, closed_port
+):
     dropped = asyncio.Event()
 
     def drop(_, connection):
         connection.close()
         dropped.set()
 
-    async with await asyncio.start_server(drop, "127.0.0.1", 0) as restarting:
-        port = restarting.sockets[0].getsockname()[1]
+    async with await asyncio.start_server(drop, "127.0.0.1", closed_port):
 
         @boss.skill(durable=True)
         async def lead(run: Run):
-            return (await run.delegate(f"http://127.0.0.1:{port}", "shout")).text
+            return (await run.delegate(f"http://127.0.0.1:{closed_port}", "shout")).text
 
         sending = asyncio.create_task((await start()).send("go"))
         await dropped.wait()
-    await start_worker(port=port)
+    await start_worker(port=closed_port)
     assert (await sending).text == "SHOUT"

@@ -47,7 +47,8 @@ async def test_reload_serves_each_saved_version_and_outlives_a_broken_one(spawn,
 async def test_workers_share_the_ports_and_are_replaced(spawn, tmp_path, postgres_url, binding):
     file = tmp_path / "changing.py"
     file.write_text(SOURCE.format("os._exit(3) if run.text == 'exit' else str(os.getpid())"))
-    server = await spawn(file, "--workers=2", store=postgres_url)
+    any_ports = ["--port=0", "--grpc-port=0"]
+    server = await spawn(file, "--workers=2", store=postgres_url, ports=any_ports)
     pids = set()
 
     async def answered_by(count):

@@ -7,9 +7,11 @@ import signal
 import sys
 import uuid
 from asyncio.subprocess import PIPE
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.forks import fork_python
+from tests.support.ports import held_port
 
 ROOT = Path(__file__).parents[2]
 A2AD = (sys.executable, "-m", "a2ad")
@@ -27,7 +29,10 @@ class ServerProcess:
 
     def __init__(self, *arguments, store, folder, env=None, command=A2AD, ports=None):
         self._command = [*command, "serve", "--store", store, *map(str, arguments)]
-        self._ports = ports or ["--port=0", "--grpc-port=0"]
+        self._held = ExitStack()
+        self._ports = ports or [
+            f"--{flag}={self._held.enter_context(held_port())}" for flag in ("port", "grpc-port")
+        ]
         self._folder = folder
         self._env = None if env is None else {**os.environ, **env}
         self._log = Path(folder) / f"server-{uuid.uuid4().hex[:8]}.log"
@@ -77,11 +82,13 @@ class ServerProcess:
             await self.start()
         except BaseException:
             await self.kill()
+            self._held.close()
             raise
         return self
 
     async def __aexit__(self, *_):
         await self.kill()
+        self._held.close()
         self.process.stdout._transport.close()  # A child of the server may still have the pipe.
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from aiohttp import web
 
 from a2ad.client.webhooks import parse_notification
 from a2ad.core.lifecycle import TERMINAL
+from tests.support.ports import held_port
 from tests.support.wire import state_of
 
 
@@ -103,17 +105,19 @@ class Receiver:
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self._ssl).start()
-        self.port = self._runner.addresses[0][1]
 
     async def stop(self):
         await self._runner.cleanup()
 
     async def __aenter__(self):
+        self._held = ExitStack()
+        self.port = self._held.enter_context(held_port())
         await self.start()
         return self
 
     async def __aexit__(self, *_):
         await self.stop()
+        self._held.close()
 
 
 async def hang(call):
