@@ -6,7 +6,6 @@ be traced to one of them. A replay applies each note before the first outcome th
 """
 
 import heapq
-import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ..api.agent import Agent
+from ..api.skill import source_of
 from ..runtime.durable import DurableExecution
 from ..runtime.versions import folders_of, is_in
 from ..store.payloads import Operation
@@ -39,7 +39,7 @@ _in_use: "WeakValueDictionary[tuple[int, int], Dependencies]" = WeakValueDiction
 class Dependencies:
     def __init__(self, execution: DurableExecution, given: Any) -> None:
         self.value = given.make() if isinstance(given, MadeBy) else given
-        skill = inspect.unwrap(getattr(execution.skill.function, "func", execution.skill.function))
+        skill = source_of(execution.skill.function)
         self.bounds = Bounds(tuple(folders_of(skill)))
         # What other tasks share is the outside world, where a replay must not put old values back.
         if self.bounds.is_data(self.value):

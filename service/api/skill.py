@@ -219,11 +219,16 @@ def _all_optional(parameters: Iterable[inspect.Parameter]) -> bool:
     return all(parameter.default is not parameter.empty for parameter in parameters)
 
 
+def source_of(function: Callable[..., Any]) -> Any:
+    """The function as it was written, without a `partial` or decorators around it."""
+    return inspect.unwrap(getattr(function, "func", function))
+
+
 def resolve_annotation(function: Callable[..., Any], annotation: Any) -> Any:
     """One of the function's annotations as a type, even if it was written as a string."""
     if annotation is inspect.Signature.empty:
         return Any
-    source = inspect.unwrap(getattr(function, "func", function))
+    source = source_of(function)
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     try:
         scope = getattr(source, "__globals__", {})

@@ -1,11 +1,11 @@
 """A version for an agent's code, which tells a deploy from a replay that has gone astray."""
 
 import hashlib
-import inspect
 import sys
 from pathlib import Path
 
 from ..api.agent import Agent
+from ..api.skill import source_of
 
 
 def version_of(agent: Agent) -> str:
@@ -13,7 +13,7 @@ def version_of(agent: Agent) -> str:
     digest, roots = hashlib.sha256(), set[str]()
     for skill in agent.skills.values():
         if skill.durable:
-            function = inspect.unwrap(getattr(skill.function, "func", skill.function))
+            function = source_of(skill.function)
             if code := getattr(function, "__code__", None):
                 digest.update(f"{skill.id} {code.co_qualname} {code.co_firstlineno}".encode())
                 digest.update(_digest_of_file(code.co_filename))
