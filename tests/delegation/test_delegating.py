@@ -1,6 +1,5 @@
 import asyncio
 import random
-import socket
 import uuid
 
 import pytest
@@ -176,23 +175,21 @@ async def test_a_replay_with_other_content_starts_no_second(boss, worker, start,
     await worker.comes_to("CANCELED")
 
 
-async def test_failures_are_raised_alike_on_every_run(boss, worker, start):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        nowhere, runs = f"http://127.0.0.1:{unused.getsockname()[1]}", []
+async def test_failures_are_raised_alike_on_every_run(boss, worker, start, closed_port):
+    nowhere, runs = f"http://127.0.0.1:{closed_port}", []
 
-        @boss.skill(durable=True)
-        async def lead(run: Run):
-            runs.append([])
-            for url, order in [(worker.url, "fail"), (worker.url, "reject"), (nowhere, "x")]:
-                try:
-                    await run.delegate(url, order)
-                except A2AError as error:
-                    runs[-1].append((type(error), str(error)))
-            await run.ask("Go on?")
+    @boss.skill(durable=True)
+    async def lead(run: Run):
+        runs.append([])
+        for url, order in [(worker.url, "fail"), (worker.url, "reject"), (nowhere, "x")]:
+            try:
+                await run.delegate(url, order)
+            except A2AError as error:
+                runs[-1].append((type(error), str(error)))
+        await run.ask("Go on?")
 
-        client = await start()
-        await client.send("yes", task=await client.send("go"))
+    client = await start()
+    await client.send("yes", task=await client.send("go"))
     assert runs[0] == runs[1]
     assert [kind for kind, _ in runs[0]] == [TaskFailed, TaskFailed, Unreachable]
     assert worker.calls == ["fail", "reject"]
