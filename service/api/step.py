@@ -67,8 +67,8 @@ class Policy:
             return isinstance(error, self.retry_on)
         return bool(self.retry_on(error))
 
-    def pause_ms(self, failures: int) -> int:
-        return round(1000 * backoff(failures, self.backoff, max(self.backoff, _LONGEST_PAUSE)))
+    def pause(self, failures: int) -> float:
+        return backoff(failures, self.backoff, max(self.backoff, _LONGEST_PAUSE))
 
 
 _NO_POLICY = Policy()

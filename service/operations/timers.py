@@ -1,6 +1,7 @@
 """`run.sleep` and `run.timeout`. A deadline is recorded once, and outlasts the process."""
 
 import asyncio
+import math
 from contextvars import ContextVar
 from datetime import datetime
 from types import TracebackType
@@ -19,10 +20,10 @@ _timeouts: ContextVar[tuple["Timeout", ...]] = ContextVar("a2ad_timeouts", defau
 
 def deadline_of(execution: DurableExecution, when: When, what: str) -> int:
     if not isinstance(when, datetime):
-        return execution.node.clock.now() + round(1000 * durations.seconds(when, what) + 0.5)
+        return execution.node.clock.after(durations.seconds(when, what))
     if when.utcoffset() is None:
         raise ValueError(f"{what} cannot take a naive datetime: give it a zone, such as tzinfo=UTC")
-    return int(-(-when.timestamp() * 1000 // 1))
+    return math.ceil(1000 * when.timestamp())
 
 
 def refuse_in_step(execution: DurableExecution, what: str) -> None:

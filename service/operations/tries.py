@@ -202,7 +202,7 @@ class Tries:
             if outcome["unsure"]:
                 progress["unsure"] = True
             if outcome["retry"]:
-                progress["due"] = self._execution.node.clock.now() + self._policy.pause_ms(failures)
+                progress["due"] = self._execution.node.clock.after(self._policy.pause(failures))
             else:
                 progress["over"] = self.is_over = True
                 progress["last_error"] = outcome["error"]

@@ -13,6 +13,7 @@ from a2ad import Agent
 from a2ad.core.lifecycle import CANCELED, COMPLETED, FAILED, INPUT_REQUIRED, WORKING
 from a2ad.service.api.run import handle_of
 from a2ad.service.runtime import durable
+from a2ad.service.runtime.clock import Clock
 from tests.support.push_fixtures import inline
 from tests.support.receiver import Receiver
 from tests.support.waiting import TIMEOUT, eventually
@@ -70,6 +71,31 @@ async def test_a_suspended_task_wakes_by_the_real_clock_and_not_early(sleeper, b
     await suspended(wire, task)
     assert await result(wire, task) == "evening, morning"
     assert time.monotonic() - started >= 1.3
+
+
+@pytest.mark.parametrize("seconds", [0.000001, 0.001, 0.002, 0.0025, 3600])
+def test_rounding_never_makes_a_wait_shorter(seconds):
+    for _ in range(1000):
+        began_ns = time.time_ns()
+        assert Clock().after(seconds) * 1_000_000 >= began_ns + round(seconds * 1e9)
+
+
+async def test_short_waits_are_never_early(agent, boot):
+    @agent.skill(durable=True)
+    async def skill(run):
+        waits = []
+        for _ in range(50):
+            began = time.time()
+            await run.sleep("2ms")
+            waits.append(time.time() - began)
+            began = time.time()
+            with suppress(TimeoutError):
+                async with run.timeout("2ms"):
+                    await asyncio.Event().wait()
+            waits.append(time.time() - began)
+        return str(min(waits))
+
+    assert float(text_of(await (await boot()).send())) >= 0.002
 
 
 async def test_a_deadline_is_recorded_once(agent, boot):
