@@ -6,7 +6,7 @@ The rules that make a replay take the path that was taken:
    recorded, and a replay follows it.
 2. An outcome is replayed only after the skill has made every call that it had made by then.
 3. That the skill cancelled an operation is an outcome. So is the firing of a timeout, which a
-   replay fires when the record says so. The plain sleeps of concurrent branches keep their order.
+   replay fires when the record says so. Plain sleeps that race anything keep their order.
 4. No operation starts while records are left to replay.
 5. A replay that cannot go on holds its task. It never guesses.
 
@@ -468,7 +468,8 @@ class Scope:
     # Timers
 
     def on_timer(self, timer: Timer) -> None:
-        if timer.name in self.branches.sleeps and not self.branches.is_sequential:
+        is_racing = not self.branches.is_sequential or timer.branch.enclosing_deadlines()
+        if is_racing and timer.name in self.branches.sleeps:
             self._sleeps.add_due(timer)
             self._go_on_if_quiet()
         elif not timer.is_deadline:

@@ -1,4 +1,4 @@
-"""The order in which the plain sleeps of concurrent branches end.
+"""The order in which plain sleeps end, where they race other branches or a timeout.
 
 A replay gets through its steps at once, so by the clock a sleep could end before another that it
 first followed. Its branch might then take the other's lock, or its item from a queue, or the record

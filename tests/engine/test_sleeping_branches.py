@@ -178,6 +178,25 @@ async def test_sleeps_end_before_timeouts_that_came_due_after_them(deploy):
     assert outcome(await (await deploy(work)).send()) == ("COMPLETED", "")
 
 
+@pytest.mark.parametrize("clock", ["asyncio", "run"])
+async def test_a_sleep_that_beat_its_timeout_does_so_again(deploy, clock):
+    calls, runs = [], count()
+
+    async def work(run):
+        try:
+            async with (asyncio if clock == "asyncio" else run).timeout(NEVER / 2):
+                await asyncio.sleep(NEVER if next(runs) else SOON)
+                await run.step("buy", lambda: calls.append("buy"))
+        except TimeoutError:
+            await run.step("apologise", lambda: calls.append("apologise"))
+        await run.ask("And now?")
+
+    task = await (await deploy(work)).send()
+
+    assert outcome(await (await deploy(work)).send("done", task=task)) == ("COMPLETED", "")
+    assert calls == ["buy"]
+
+
 async def test_a_sleep_ends_though_outcomes_keep_coming(deploy):
     async def work(run):
         rounds, nap = iter(range(2000)), None

@@ -23,7 +23,6 @@ from a2ad import Agent, Failed, InputRequired, Run, step, step_key
 from a2ad.client import TaskFailed
 from a2ad.core.lifecycle import TERMINAL
 from a2ad.service.api.run import handle_of
-from a2ad.service.runtime.branches import current_branch
 
 LEAVES, COMPOUNDS = {}, {}
 CASES = []
@@ -275,9 +274,7 @@ class Doze:
         return Step.generate(make) if make.in_step else cls()
 
     async def run(self, at):
-        # The only branch's sleep is slept again, and a longer one could outlast its timeout.
-        has_timeout = current_branch().enclosing_deadlines()
-        await asyncio.sleep(0.0001 + (0 if has_timeout else duration()))
+        await asyncio.sleep(0.0001 + duration())
         return await Step("a", "bare").run(at)
 
 
