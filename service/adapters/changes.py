@@ -9,8 +9,9 @@ A change is a list of [path, edits], one for each object that was edited. The ed
 
     set      [key, value] pairs
     delete   keys
-    order    all keys, if their order does not follow from the above
+    order    keys that move to the end, in turn
     splice   how many items of a sequence stay at its start and its end, and those between
+    shift    where a run of items began that has moved, its length and digest, and those around it
 
 A value is a JSON scalar, or else a list that begins with its kind. Each edit gives the outcome, not
 the difference, so it does no harm where code that runs again has already made it.
@@ -19,22 +20,25 @@ the difference, so it does no harm where code that runs again has already made i
 import dataclasses
 import functools
 import importlib
+import inspect
 import logging
 import operator
 import sys
-from abc import ABC
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import datetime
+from itertools import dropwhile
 from types import SimpleNamespace
-from typing import Any, Generic, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
+from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel
 
 from ..api.outcomes import Failed
 from ..api.run import Run
 from ..runtime.errors import loaded_class
-from ..runtime.values import Codec
+from ..runtime.values import Codec, digest
 from ..runtime.versions import is_in
 
 log = logging.getLogger("a2ad.adapters")
@@ -47,8 +51,13 @@ _SEQUENCES = (list, deque, tuple)
 _SETS = (set, frozenset)
 _COLLECTIONS = (dict, *_SEQUENCES, *_SETS)
 _CONTAINERS = (*_COLLECTIONS, BaseModel, SimpleNamespace)
-_RESOURCE_METHODS = ("close", "aclose", "connect", "__enter__", "__aenter__")
+_PLAIN_MODULES = ("abc", "collections", "collections.abc", "typing", "typing_extensions")
+"""Their classes may be bases of a plain class."""
+_CLIENT_METHODS = ("aclose", "__enter__", "__aenter__")
+_CONNECTION_METHODS = ("aclose", "close", "connect")
 _DEEPEST = 50
+_MOST_COMPARED = 16
+"""Of a run of items that has moved: how many places are tried, and how many items identify it."""
 _ABSENT = dataclasses.MISSING
 
 
@@ -56,15 +65,26 @@ _ABSENT = dataclasses.MISSING
 def _is_data(kind: type, folders: tuple[str, ...]) -> bool:
     if issubclass(kind, _CONTAINERS) or dataclasses.is_dataclass(kind):
         return True
-    bases = (base for base in kind.__mro__ if base not in (object, ABC, Generic))
-    files = [str(getattr(sys.modules.get(base.__module__), "__file__", "")) for base in bases]
-    is_own = all(any(is_in(folder, file) for folder in folders) for file in files)
-    return bool(files) and is_own and not _is_resource(kind)
+    names = [base.__module__ for base in kind.__mro__[:-1] if base.__module__ not in _PLAIN_MODULES]
+    return bool(names) and all(is_own(name, folders) for name in names)
 
 
-def _is_resource(kind: type) -> bool:
-    """A client, a connection or a lock, which each run makes for itself."""
-    return issubclass(kind, Run) or any(hasattr(kind, name) for name in _RESOURCE_METHODS)
+@functools.cache
+def is_own(module: str, folders: tuple[str, ...]) -> bool:
+    # Not by `getattr`, which would load a lazy module.
+    file = inspect.getattr_static(sys.modules.get(module), "__file__", None)
+    return isinstance(file, str) and any(is_in(folder, file) for folder in folders)
+
+
+@functools.lru_cache(1024)
+def _has_any(kind: Any, methods: tuple[str, ...]) -> bool:
+    return any(hasattr(kind, name) for name in methods)
+
+
+def _is_cache(owner: Any, key: Any) -> bool:
+    return not isinstance(owner, _COLLECTIONS) and isinstance(
+        getattr(type(owner), key, None), functools.cached_property
+    )
 
 
 def _contents(value: Any) -> Contents:
@@ -76,6 +96,10 @@ def _contents(value: Any) -> Contents:
         return dict(enumerate(value))
     state: Any = object.__getstate__(value) or {}
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state)
+
+
+def held_by(value: Any) -> Iterable[Any]:
+    return tuple(value if isinstance(value, _SEQUENCES) else _contents(value).values())
 
 
 @dataclasses.dataclass
@@ -91,15 +115,24 @@ class Bounds:
         kind: type = type(value)
         return _is_data(kind, self.folders)
 
-    def contents(self, value: Any) -> Contents | None:
-        return _contents(value) if self.is_data(value) and id(value) not in self.shared else None
+    def is_client(self, value: Any, depth: int = 3) -> bool:
+        """Or a connection or a lock: something that each run makes for itself."""
+        kind: Any = type(value)
+        if issubclass(kind, Run) or _has_any(kind, _CLIENT_METHODS):
+            return True
+        if not (depth and _has_any(kind, _CONNECTION_METHODS)):
+            return False
+        # A ticket has a `close` too, but holds no connection.
+        return not self.is_data(value) or any(
+            _has_any(cast(Any, type(held)), _CONNECTION_METHODS) and self.is_client(held, depth - 1)
+            for held in held_by(value)
+        )
 
-    def share(self, values: Iterable[Any]) -> None:
-        """These, and what they hold directly."""
-        for value in values:
-            if (contents := self.contents(value)) is not None:
-                self.shared |= zip(map(id, contents.values()), contents.values(), strict=True)
-                self.shared[id(value)] = value
+    def contents(self, value: Any, *, is_root: bool = False) -> Contents | None:
+        """A root may well close the clients that it holds, and is data all the same."""
+        if not self.is_data(value) or id(value) in self.shared:
+            return None
+        return None if not is_root and self.is_client(value) else _contents(value)
 
     def share_common(self, one: Any, other: Any) -> None:
         """Whatever both of these have at the same path."""
@@ -109,7 +142,9 @@ class Bounds:
                 self.shared[id(one)] = one
             elif type(one) is type(other) and id(one) not in seen:
                 seen.add(id(one))
-                ones, others = self.contents(one) or {}, self.contents(other) or {}
+                ones, others = (
+                    self.contents(v, is_root=len(seen) == 1) or {} for v in (one, other)
+                )
                 pairs += [(v, others.get(k)) for k, v in ones.items() if type(v) not in _SCALARS]
 
 
@@ -128,17 +163,28 @@ class _Node(NamedTuple):
 class Snapshot(dict[int, _Node]):
     """The objects that `root` leads to, by id."""
 
-    def __init__(self, root: Any, bounds: Bounds) -> None:
+    def __init__(
+        self, root: Any, bounds: Bounds, is_shared: Callable[[Any], bool] | None = None
+    ) -> None:
+        """`is_shared` finds more for the bounds to leave out."""
         self.bounds = bounds
-        nodes = [_Node(root, bounds.contents(root), None, None)]
-        self[id(root)] = nodes[0]
+        nodes: list[_Node] = []
+
+        def add(value: Any, parent: _Node | None, key: Any) -> None:
+            if is_shared and bounds.is_data(value) and is_shared(value):
+                bounds.shared[id(value)] = value
+            contents = bounds.contents(value, is_root=parent is None)
+            node = self[id(value)] = _Node(value, contents, parent, key)
+            nodes.append(node)
+
+        add(root, None, None)
         for parent in nodes:
             if not parent.contents or _SCALARS.issuperset(map(type, parent.contents.values())):
                 continue
             for key, value in parent.contents.items():
-                if type(value) not in _SCALARS and id(value) not in self:
-                    node = self[id(value)] = _Node(value, bounds.contents(value), parent, key)
-                    nodes.append(node)
+                if type(value) in _SCALARS or id(value) in self or _is_cache(parent.value, key):
+                    continue
+                add(value, parent, key)
 
 
 class Difference:
@@ -161,21 +207,30 @@ class Difference:
                 self.change.append([self._path(node), edits])
 
     def _path(self, node: _Node) -> list[Any]:
-        keys = []
-        while node.parent:
-            keys.append(node.key)
-            node = node.parent
-        return list(map(self._key, reversed(keys)))
+        return list(map(self._key, _keys_to(node)))
 
-    def _key(self, key: Any) -> Any:
-        """Never by its path, which may have this very key in it."""
-        return key if type(key) in _SCALARS else self._leaf(key) or self._new(key, _ABSENT, "A key")
+    def _key(self, key: Any, *, is_new: bool = False) -> Any:
+        """By its value, since its path may have this very key in it."""
+        if type(key) in _SCALARS:
+            return key
+        if not _is_compared_by_id(key):
+            return self._leaf(key) or self._new(key, _ABSENT, "A key")
+        # A copy would be another key.
+        node = self._before.get(id(key))
+        can_be_named = not any(map(_is_compared_by_id, _keys_to(node))) if node else is_new
+        if can_be_named:
+            return self._value(key, name="A key")
+        return self._leaf(key) or self._lost(key, _ABSENT, "A key")
 
     def _edits(self, owner: Any, old: Contents, new: Contents) -> dict[str, Any]:
         if isinstance(owner, _SEQUENCES):
             was, now = list(old.values()), list(new.values())
             start = _count_same(was, now)
             end = _count_same(was[start:][::-1], now[start:][::-1])
+            source, target, length = _middle_run(was, now)
+            if source != target and length > start + end:
+                around = [list(map(self._value, v)) for v in (now[:target], now[target + length :])]
+                return {"shift": [source, length, _digest_of_run(was, source, length), *around]}
             if len(was) != len(now) or isinstance(owner, tuple):
                 between = now[start : len(now) - end]
                 return {"splice": [start, end, [self._value(each) for each in between]]}
@@ -184,24 +239,31 @@ class Difference:
         for key, value in new.items():
             if _is_same(previous := old.get(key, _ABSENT), value):
                 continue
-            if self._is_made_again(owner, key, value):
+            if self._is_made_again(owner, key, value, previous):
                 self.is_complete = False
                 continue
             name = f"{type(owner).__name__}.{key}" if is_object else "An item"
-            pairs.append([self._key(key), self._value(value, previous, name)])
+            pairs.append(
+                [self._key(key, is_new=key not in old), self._value(value, previous, name)]
+            )
         edits = {"set": pairs, "delete": [self._key(key) for key in old if key not in new]}
-        if isinstance(owner, dict) and [key for key in old | new if key in new] != list(new):
-            edits["order"] = list(map(self._key, new))
+        if isinstance(owner, dict):
+            # Each `in` consumes the iterator, so the keys that are found are in order already.
+            unmoved = iter(old | new)
+            moved = dropwhile(lambda key: key in unmoved, new)
+            edits["order"] = [self._key(key, is_new=key not in old) for key in moved]
         return {kind: each for kind, each in edits.items() if each}
 
-    def _is_made_again(self, owner: Any, key: Any, value: Any) -> bool:
-        """Whether it is a resource or a cache, which code makes when it finds none."""
-        if id(owner) not in self._before or id(value) in self._before:
+    def _is_made_again(self, owner: Any, key: Any, value: Any, previous: Any) -> bool:
+        """Whether it is a client or a cache, which code makes when it finds none."""
+        if id(owner) not in self._before:
             return False
-        is_resource = not self._after.bounds.is_data(value) and _is_resource(type(value))
-        if isinstance(owner, _COLLECTIONS):
-            return is_resource and isinstance(owner, dict)
-        return is_resource or isinstance(getattr(type(owner), key, None), functools.cached_property)
+        return _is_cache(owner, key) or (
+            (previous is None or previous is _ABSENT)
+            and id(value) not in self._before
+            and self._after.bounds.is_client(value)
+            and not self._leaf(value)  # Such as a Path, which has an `__enter__`.
+        )
 
     def _value(self, value: Any, previous: Any = _ABSENT, name: str = "An item") -> Any:
         """`previous` is what it replaces, with which it may have much in common."""
@@ -219,15 +281,17 @@ class Difference:
 
     def _leaf(self, value: Any) -> list[Any] | None:
         """Such as a date, bytes or an enum's member."""
+        if type(value) is datetime and (zone := getattr(value.tzinfo, "key", None)):
+            return ["zoned", value.isoformat(), zone]
         if not self._after.bounds.is_data(value):
             with suppress(Exception):  # A secret, or of a class that Pydantic does not know.
                 return ["leaf", _name_of(type(value)), Codec(type(value)).encode(value, "it")]
         return None
 
     def _new(self, value: Any, previous: Any, name: str) -> list[Any]:
-        kind = type(value)
-        is_storable = self._after.bounds.is_data(value) and self._depth < _DEEPEST
-        if is_storable and (arguments := _arguments(value)) is not None:
+        kind, bounds = type(value), self._after.bounds
+        is_storable = bounds.is_data(value) and not bounds.is_client(value)
+        if is_storable and self._depth < _DEEPEST and (arguments := _arguments(value)) is not None:
             number = self._numbers.setdefault(id(value), len(self._numbers))
             node = self._after.get(id(value))
             new = node.contents if node and node.contents is not None else _contents(value)
@@ -238,10 +302,42 @@ class Difference:
             self._depth -= 1
             base = self._path(like) if like and old else None
             return ["new", number, _name_of(kind), arguments, base, edits]
+        return self._lost(value, previous, name)
+
+    def _lost(self, value: Any, previous: Any, name: str) -> list[Any]:
+        kind = type(value)
         self.is_complete = False
         # A replay keeps one that a hook has made again, if it cannot be the one this replaced.
         made_again = None if type(previous) is kind else _name_of(kind)
         return ["lost", f"{name}, a {kind.__name__},", made_again]
+
+
+def _keys_to(node: _Node) -> list[Any]:
+    keys = []
+    while node.parent:
+        keys.append(node.key)
+        node = node.parent
+    return keys[::-1]
+
+
+def _is_compared_by_id(value: Any) -> bool:
+    kind: Any = type(value)
+    return value is not None and kind.__hash__ is object.__hash__
+
+
+def _middle_run(was: list[Any], now: list[Any]) -> tuple[int, int, int]:
+    """Of the items that stay with the middle one: where they began, and begin, and their number."""
+    middle, runs = len(was) // 2, [(0, 0, 0)]
+    places = [at for at, item in enumerate(now) if was and _is_same(item, was[middle])]
+    for at in sorted(places, key=lambda at: abs(at - middle))[:_MOST_COMPARED]:
+        back = _count_same(was[:middle][::-1], now[:at][::-1])
+        runs.append((middle - back, at - back, back + _count_same(was[middle:], now[at:])))
+    return max(runs, key=operator.itemgetter(2))
+
+
+def _digest_of_run(items: list[Any], start: int, length: int) -> str:
+    first = items[start : start + min(length, _MOST_COMPARED)]
+    return digest([item if type(item) in _SCALARS else None for item in first])
 
 
 def _count_same(ones: list[Any], others: list[Any]) -> int:
@@ -263,19 +359,21 @@ def _arguments(value: Any) -> list[Any] | None:
     return [value.maxlen] if isinstance(value, deque) else []
 
 
-def apply(change: list[Any], root: Any) -> None:
-    """Raises if `root` lacks something that the change builds on."""
+def apply(change: list[Any], root: Any) -> list[Any]:
+    """Returns the new objects. Raises if `root` lacks something that the change builds on."""
     reader = _Reader(root)
     # Paths are those from before the change, so all are followed before anything is edited.
     edited = [(owner := reader.at(path), reader.edits(owner, edits)) for path, edits in change]
     for owner, edits in edited:
         _edit(owner, edits)
+    return list(reader.made.values())
 
 
 class _Reader:
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._made: dict[int, Any] = {}
+        self.made: dict[int, Any] = {}
+        self._class_named = functools.cache(_class_named)
 
     def at(self, path: list[Any]) -> Any:
         found = self._root
@@ -289,6 +387,10 @@ class _Reader:
         if "splice" in written:
             start, end, items = written["splice"]
             edits["splice"] = start, end, list(map(self._value, items))
+        if "shift" in written:
+            *run, head, tail = written["shift"]
+            items = [*map(self._value, head), *_run_in(list(owner), *run), *map(self._value, tail)]
+            edits["splice"] = 0, 0, items
         edits["set"] = [
             (key := self._value(written_key), self._value(value, _item(owner, key)))
             for written_key, value in written.get("set", ())
@@ -300,16 +402,18 @@ class _Reader:
             case ["old", path]:
                 return self.at(path)
             case ["again", number]:
-                return self._made[number]
+                return self.made[number]
             case ["longer", length, added]:
                 if len(previous) < length:
                     raise LookupError("a text is shorter than it was")
                 return previous[:length] + added
+            case ["zoned", time, zone]:
+                return datetime.fromisoformat(time).astimezone(ZoneInfo(zone))
             case ["leaf", name, encoded]:
-                return Codec(_class_named(name)).decode(encoded)
+                return Codec(self._class_named(name)).decode(encoded)
             case ["new", number, name, arguments, base, edits]:
                 old = {} if base is None else _contents(self.at(base))
-                return self._new(number, _class_named(name), arguments, old, edits)
+                return self._new(number, self._class_named(name), arguments, old, edits)
             case ["lost", what, made_again]:
                 return previous if _name_of(type(previous)) == made_again else _Lost(what)
         return written
@@ -321,10 +425,10 @@ class _Reader:
         if immutable := next((b for b in (tuple, frozenset) if issubclass(kind, b)), None):
             items = list(old.values()) if immutable is tuple else set(old)
             _edit(items, self.edits(items, edits))
-            self._made[number] = immutable.__new__(kind, items)
-            return self._made[number]
+            self.made[number] = immutable.__new__(kind, items)
+            return self.made[number]
         made = (kind if issubclass(kind, _CONTAINERS) else object).__new__(kind)
-        self._made[number] = made
+        self.made[number] = made
         if isinstance(made, defaultdict):
             made.default_factory = _class_named(*arguments)
         elif isinstance(made, deque):
@@ -334,7 +438,31 @@ class _Reader:
         else:
             _edit(made, {"set": old.items()})
         _edit(made, self.edits(made, edits))
+        _add_defaults(made)
         return made
+
+
+def _run_in(items: list[Any], start: int, length: int, expected: str) -> list[Any]:
+    """It is not at its `start` if code that runs again has already moved it."""
+    starts = sorted(range(len(items) - length + 1), key=lambda at: abs(at - start))
+    start = next((at for at in starts if _digest_of_run(items, at, length) == expected), start)
+    if start + length > len(items):
+        raise LookupError("a list is shorter than it was")
+    return items[start : start + length]
+
+
+def _add_defaults(made: Any) -> None:
+    """For fields that a deploy has added to its class."""
+    if isinstance(made, BaseModel):
+        for name, info in type(made).model_fields.items():
+            if name not in (fields := vars(made)) and not info.is_required():
+                fields[name] = info.get_default(call_default_factory=True, validated_data=fields)
+    elif dataclasses.is_dataclass(made):
+        for field in dataclasses.fields(made):
+            if not hasattr(made, field.name):
+                make = field.default_factory
+                if (default := field.default if make is _ABSENT else make()) is not _ABSENT:
+                    object.__setattr__(made, field.name, default)
 
 
 def _item(owner: Any, key: Any) -> Any:
@@ -342,7 +470,12 @@ def _item(owner: Any, key: Any) -> Any:
         return owner.get(key, _ABSENT)
     if isinstance(owner, _SEQUENCES):
         return owner[key] if key < len(owner) else _ABSENT
-    return _ABSENT if isinstance(owner, _SETS) else getattr(owner, key, _ABSENT)
+    if not (isinstance(owner, _SETS) or _is_cache(owner, key)):
+        with suppress(
+            AttributeError
+        ):  # Its own `__getattr__` may need fields that are yet to come.
+            return object.__getattribute__(owner, key)
+    return _ABSENT
 
 
 def _edit(owner: Any, edits: dict[str, Any]) -> None:
@@ -364,7 +497,8 @@ def _edit(owner: Any, edits: dict[str, Any]) -> None:
     for key, value in edits["set"]:
         put(owner, key, value)
     for key in edits.get("order", ()):
-        owner[key] = owner.pop(key)
+        with suppress(KeyError):  # That of a client.
+            owner[key] = owner.pop(key)
 
 
 def _class_named(name: str) -> Any:
@@ -378,8 +512,10 @@ def _class_named(name: str) -> Any:
 class _Lost:
     """Stands in for a value that could not be stored. The task fails if it is used."""
 
+    _what: str
+
     def __init__(self, what: str) -> None:
-        self._what = what
+        vars(self)["_what"] = what
 
     def _fail(self, *_: Any, **__: Any) -> NoReturn:
         why = f"{self._what} was set by a tool and cannot be stored, so it is gone after a replay"
@@ -391,4 +527,12 @@ class _Lost:
             raise AttributeError(name)
         self._fail()
 
-    __bool__ = __call__ = __eq__ = __getitem__ = __iter__ = __len__ = __repr__ = _fail
+
+# Any other error might be shown to the model as a failed tool. Operators bypass `__getattr__`.
+_OPERATORS = "add and floordiv matmul mod mul or pow sub truediv xor"
+_USES = (
+    "abs aenter aexit aiter anext await bool call delitem enter eq exit float fspath ge getitem gt "
+    "hash index iter le len lt neg next repr round setattr setitem"
+)
+for _name in f"{_USES} {_OPERATORS} r{_OPERATORS.replace(' ', ' r')}".split():
+    setattr(_Lost, f"__{_name}__", _Lost._fail)

@@ -3,19 +3,22 @@
 import copy
 import enum
 import functools
+import io
 import json
 import random
 import threading
-from collections import Counter, OrderedDict, defaultdict, deque
-from dataclasses import dataclass, field, replace
-from datetime import date
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque
+from contextlib import ExitStack
+from dataclasses import dataclass, field, make_dataclass, replace
+from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, PrivateAttr, SecretStr
+from pydantic import BaseModel, Field, PrivateAttr, SecretStr, create_model
 
 from a2ad import Failed
 from a2ad.service.adapters.changes import Bounds, Difference, Snapshot, apply
@@ -76,6 +79,7 @@ VALUES = [
     *((1, [2]), Point(1), {1}, frozenset({(1, 2)}), {(1, Size.SMALL): 2}, deque([1], 3)),
     *(Counter("aab"), OrderedDict(b=1, a=2), defaultdict(list, a=[1]), SimpleNamespace(a=1)),
     *(Page[int](item=1, more=2), Page(), Login(), Plain([1]), State(State()), [], ()),
+    Path("report.pdf"),
 ]
 
 
@@ -156,6 +160,8 @@ def test_what_did_not_change_is_not_written(key):
         lambda state: state.value.update(text=state.value["text"] + "new"),
         lambda state: state.value.update(row=(*state.value["row"], "new")),
         lambda state: setattr(state, "value", state.value | {"new": 1}),
+        lambda state: state.value.update({7: state.value.pop(7)}),
+        lambda state: setattr(state, "items", [*state.items[1:], "new"]),
     ],
 )
 def test_only_what_is_added_is_written(grow):
@@ -178,7 +184,9 @@ def test_resources_and_caches_are_left_alone():
 def test_what_cannot_be_stored_fails_the_task_that_uses_it(value):
     _, again, text = replayed(State, lambda state: setattr(state, "value", value))
     assert "plain-secret" not in text
-    for use in (str, bool, list, lambda lost: lost.get_secret_value()):
+    uses = [str, bool, list, float, next, lambda lost: lost.get_secret_value()]
+    uses += [lambda lost: 1 + lost, lambda lost: lost < 1, lambda lost: setattr(lost, "a", 1)]
+    for use in (*uses, ExitStack().enter_context):
         with pytest.raises(Failed) as raised:
             use(again.value)
         assert "State.value" in str(raised.value.__cause__)
@@ -188,3 +196,180 @@ def test_what_cannot_be_stored_stays_if_other_code_has_made_it_again():
     *_, text = replayed(State, lambda state: setattr(state, "value", SecretStr("one")))
     apply(json.loads(text), again := State(SecretStr("one")))
     assert again.value.get_secret_value() == "one"
+
+
+def test_a_time_keeps_its_zone():
+    noon = datetime(2030, 1, 2, 12, tzinfo=ZoneInfo("Europe/Paris"))
+    _, again, _ = replayed(State, lambda state: setattr(state, "value", noon))
+    assert (again.value, again.value.tzinfo) == (noon, noon.tzinfo)
+
+
+class Priced(Protocol):
+    def price(self): ...
+
+
+class Product(Plain, Priced):
+    pass
+
+
+class Shelf(UserDict):
+    pass
+
+
+class Ticket(Plain):
+    def close(self):
+        self.value = "closed"
+
+
+class Wrapper(Plain):
+    def __getattr__(self, name):
+        return getattr(self.value, name)
+
+
+@pytest.mark.parametrize("kind", [Product, Shelf, Ticket, Wrapper])
+def test_own_classes_are_data(kind):
+    def change(state):
+        state.value.value = 2
+        state.items.append(kind({"a": 1}))
+
+    live, again, _ = replayed(lambda: State(kind({})), change)
+    assert (again, again.value.value) == (live, 2)
+
+
+class Api:
+    token = connection = None
+
+    def connect(self):
+        self.token, self.connection = "plain-secret", io.BytesIO()
+
+
+@dataclass
+class Session:
+    token: Any = None
+
+    async def aclose(self):
+        pass
+
+
+def test_own_clients_are_left_alone():
+    def make():
+        return State(items=[Api(), Session()])
+
+    def change(state):
+        state.value = Api()
+        state.value.connect()
+        state.items[0].connect()
+        state.items[1].token = "plain-secret"
+
+    assert replayed(make, change)[2] == "[]"
+
+
+def test_the_root_is_never_taken_for_a_client():
+    class Own(Plain):
+        async def aclose(self):
+            pass
+
+    assert replayed(lambda: Own(1), lambda own: setattr(own, "value", 2))[1].value == 2
+
+
+def test_a_client_that_was_replaced_is_not_used_again():
+    _, again, _ = replayed(lambda: State(io.BytesIO()), lambda s: setattr(s, "value", io.BytesIO()))
+    with pytest.raises(Failed):
+        again.value.write(b"for the other one")
+
+
+def test_a_cache_is_left_alone_once_it_is_filled():
+    class Own:
+        seen = functools.cached_property(lambda _: [])
+
+    apply(json.loads(replayed(Own, lambda own: own.seen.append(1))[2]), again := Own())
+    live = Own()
+    live.seen.append(1)
+    before = Snapshot(live, BOUNDS)
+    live.seen.append(2)
+    apply(Difference(before, Snapshot(live, BOUNDS)).change, again)
+    assert again.seen == []
+
+
+class Seat:
+    """Equal only to itself."""
+
+
+def test_keys_that_are_equal_only_to_themselves():
+    def make():
+        seats = [Seat(), Seat()]
+        return SimpleNamespace(seats=seats, taken={seats[0]}, names={seats[0]: []})
+
+    def change(hall):
+        hall.seats.append(Seat())
+        hall.taken ^= set(hall.seats)
+        hall.names[hall.seats[0]].append("Ada")
+
+    _, again, _ = replayed(make, change)
+    assert (again.taken, again.names) == (set(again.seats[1:]), {again.seats[0]: ["Ada"]})
+
+
+@pytest.mark.parametrize("make", [lambda: {Seat(): 1}, lambda: {(seat := Seat()): seat}])
+def test_such_a_key_does_not_fit_if_nothing_else_leads_to_it(make):
+    with pytest.raises(Failed):
+        replayed(make, dict.clear)
+
+
+@pytest.mark.parametrize("is_made_already", [False, True])
+@pytest.mark.parametrize("add", [deque.append, deque.appendleft])
+def test_a_window_that_moves_is_not_written_again(add, is_made_already):
+    def make():
+        return deque(map(str, range(500)), 500)
+
+    live, _, text = replayed(make, lambda window: add(window, "new"))
+    apply(json.loads(text), again := live.copy() if is_made_already else make())
+    assert (again, len(text) < 200) == (live, True)
+
+
+def test_a_window_that_a_hook_has_moved_part_of_the_way():
+    def make():
+        return deque("abcbdbeb", 8)
+
+    live, _, text = replayed(make, lambda window: window.extend("hb"))
+    (again := make()).append("h")
+    apply(json.loads(text), again)
+    assert again == live
+
+
+def test_random_edits_of_long_lists():
+    for seed in range(300):
+        draw = random.Random(seed).randrange
+        kind, items = (list, deque, tuple)[seed % 3], [draw(1 + seed) for _ in range(60)]
+        edited = items[draw(9) : 60 - draw(9)]
+        for _ in range(draw(4)):
+            edited.insert(draw(70), -1)
+
+        def change(state, kind=kind, edited=edited, in_place=seed % 2):
+            if in_place and kind is not tuple:
+                state.value.clear()
+                state.value.extend(edited)
+            else:
+                state.value = kind(edited)
+
+        live, again, _ = replayed(functools.partial(copy.deepcopy, State(kind(items))), change)
+        assert again == live, seed
+
+
+@pytest.mark.parametrize("is_model", [False, True])
+def test_a_field_that_a_deploy_adds_gets_its_default(is_model, monkeypatch):
+    def deploy(**fields):
+        if is_model:
+            fields = {name: (list, Field(default_factory=list)) for name in fields}
+            kind = create_model("Item", **fields)
+        else:
+            fields = [(name, list, field(default_factory=list)) for name in fields]
+            kind = make_dataclass("Item", fields)
+        kind.__module__ = __name__
+        monkeypatch.setitem(globals(), "Item", kind)
+        return kind
+
+    old = deploy(sizes=list)
+    *_, text = replayed(list, lambda items: items.append(old(sizes=[1])))
+    new = deploy(sizes=list, tags=list)
+    apply(json.loads(text), again := [])
+    assert again == [new(sizes=[1])]

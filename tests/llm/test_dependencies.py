@@ -1,7 +1,9 @@
 """What tools change in their dependencies, in both frameworks. A replay follows each step."""
 
 import asyncio
+import sys
 import threading
+import tracemalloc
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +11,12 @@ from typing import Any
 import pytest
 from pydantic import SecretStr
 
-from a2ad import Agent, Run, connect, step, testing
+from a2ad import Agent, Run, connect, outside_step, step, testing
 from a2ad.service.adapters import llm
 from tests.llm import scripted_model
+from tests.llm.frameworks import OpenAIAgents
 from tests.llm.scripted_model import call, together
+from tests.support.sealing import new_key, shown
 from tests.support.servers import crash
 from tests.support.waiting import eventually
 
@@ -29,6 +33,7 @@ class Cart:
     token: Any = field(default_factory=lambda: SecretStr("wrapped-secret"))
     lock: Any = field(default_factory=threading.Lock)
     stock: dict = field(default_factory=lambda: STOCK)
+    run: Any = None
 
 
 def shop(framework, *functions, make=lambda run: Cart(), own_skill=False):
@@ -108,6 +113,35 @@ async def test_a_tool_that_undoes_the_change_of_one_beside_it(framework, model, 
     assert model.heard("tool")[-1] == "c"
 
 
+async def test_a_tool_that_ends_in_the_middle_of_a_hook(model, start):
+    import agents
+
+    framework, in_hook = OpenAIAgents(), asyncio.Event()
+
+    async def add(context: framework.Context, item: str) -> str:
+        if item == "b":
+            await in_hook.wait()
+        context.context.append(item)
+        return item
+
+    def show(context: framework.Context) -> str:
+        return " ".join(context.context)
+
+    class Hooks(agents.AgentHooks):
+        async def on_tool_end(self, context, agent, tool, result):
+            if result == "a":
+                in_hook.set()
+                for _ in range(50):
+                    await asyncio.sleep(0)
+                context.context.append("hook")
+
+    model.says(together(call("add", item="a"), call("add", item="b")), call("show"), "Done.")
+    agent = framework.agent(framework.tool(add), framework.tool(show, approval=True), hooks=Hooks())
+    client = await start(framework.served(agent, context=lambda run: []), replay=False)
+    await approve(client, await client.send("Go"))
+    assert model.heard("tool")[-1] == "a b hook"
+
+
 @pytest.mark.parametrize("own_skill", [False, True])
 async def test_what_tasks_share_is_not_set_back(framework, model, start, monkeypatch, own_skill):
     monkeypatch.setitem(STOCK, "tea", 5)
@@ -153,6 +187,78 @@ async def test_nor_is_what_a_skill_gets_from_elsewhere(
     task = await client.send("Go")
     stock()["tea"] -= 1
     assert ((await approve(client, task)).state, stock()) == ("COMPLETED", {"tea": 3})
+
+
+async def test_nor_is_what_a_module_has_that_the_skill_does_not_name(
+    framework, model, start, monkeypatch
+):
+    def take(context: framework.Context) -> None:
+        framework.run_of(context).stock["tea"] -= 1
+
+    def make(run):
+        return Cart(stock=sys.modules["tests.llm.frameworks"].STOCK)
+
+    monkeypatch.setattr("tests.llm.frameworks.STOCK", {"tea": 5}, raising=False)
+    model.says(call("take"), call("show"), "Done.")
+    client = await start(shop(framework, take, make=make, own_skill=True))
+    task = await client.send("Go")
+    make(None).stock["tea"] -= 1
+    assert ((await approve(client, task)).state, make(None).stock) == ("COMPLETED", {"tea": 3})
+
+
+async def test_nor_is_what_a_tool_outside_a_step_puts_there(framework, model, start, monkeypatch):
+    monkeypatch.setitem(STOCK, "north", {"tea": 5})
+
+    @outside_step
+    async def choose(context: framework.Context) -> None:
+        framework.run_of(context).stock = STOCK["north"]
+
+    def take(context: framework.Context) -> None:
+        framework.run_of(context).stock["tea"] -= 1
+
+    model.says(call("choose"), call("take"), call("show"), "Done.")
+    client = await start(shop(framework, choose, take))
+    task = await client.send("Go")
+    STOCK["north"]["tea"] -= 1
+    assert ((await approve(client, task)).state, STOCK["north"]) == ("COMPLETED", {"tea": 3})
+
+
+async def test_nor_by_an_agent_that_a_tool_hands_its_dependencies(framework, model, start):
+    stock = {"tea": 5}
+
+    def take(context: framework.Context) -> None:
+        framework.run_of(context).stock["tea"] -= 1
+        framework.run_of(context).items.append("tea")
+
+    @outside_step
+    async def delegate(context: framework.Context) -> None:
+        cart = framework.run_of(context)
+        inner = framework.agent(framework.tool(take))
+        await framework.run(cart.run, inner, **framework.given(cart))
+
+    model.says(call("delegate"), call("take"), "Taken.", call("show"), "Done.")
+    client = await start(shop(framework, delegate, make=lambda run: Cart(stock=stock, run=run)))
+    task = await client.send("Go")
+    stock["tea"] -= 1
+    await approve(client, task)
+    assert (model.heard("tool")[-1], stock) == ("tea", {"tea": 3})
+
+
+async def test_a_run_keeps_no_list_of_what_tasks_share(framework, model, start, monkeypatch):
+    def measure() -> int:
+        own = tracemalloc.Filter(True, "*/adapters/*")
+        return sum(each.size for each in tracemalloc.take_snapshot().filter_traces([own]).traces)
+
+    monkeypatch.setattr(scripted_model, "ROWS", [[] for _ in range(50_000)], raising=False)
+    model.says("Warm.", call("measure"), "Done.")
+    client = await start(shop(framework, measure, own_skill=True), replay=False)
+    await client.send("Go")
+    tracemalloc.start()
+    try:
+        await client.send("Go")
+    finally:
+        tracemalloc.stop()
+    assert int(model.heard("tool")[-1]) < 500_000
 
 
 async def test_a_value_that_could_not_be_stored_fails_the_task_that_uses_it(
@@ -218,3 +324,29 @@ async def test_changes_outlast_a_crash_between_the_functions_step_and_the_calls(
     async with connect((await serve(agent)).url) as client:
         await client.send(APPROVED, task=await client.wait(task))
     assert (model.heard("tool")[-1], added) == ("b a", ["b", "a"])
+
+
+@pytest.mark.parametrize("is_sealed", [False, True])
+async def test_two_tasks_keep_their_own_changes_over_a_crash_on_postgres(
+    framework, model, serve, postgres_store, tmp_path, is_sealed
+):
+    @step(tries=2)
+    async def add(context: framework.Context, item: str) -> None:
+        (items := framework.run_of(context).items).append(f"\0in-cart-{item}")
+        if len(items) == 1:
+            raise ConnectionError
+
+    settings = {"store": postgres_store}
+    settings |= {"encryption_keys": [new_key(tmp_path / "key")]} if is_sealed else {}
+    agent, tasks = shop(framework, add), {}
+    async with connect((server := await serve(agent, **settings)).url) as client:
+        for item in "ab":
+            model.says(call("add", item=item), call("show"))
+            tasks[item] = await client.send("Go")
+    await crash(server)
+    assert shown(postgres_store, ["in-cart", "-secret"]) == ([] if is_sealed else ["in-cart"])
+    async with connect((await serve(agent, **settings)).url) as client:
+        for item, task in tasks.items():
+            model.says("Done.")
+            await client.send(APPROVED, task=task)
+            assert model.heard("tool")[-1].split() == [f"\0in-cart-{item}"] * 2
