@@ -471,9 +471,8 @@ def _item(owner: Any, key: Any) -> Any:
     if isinstance(owner, _SEQUENCES):
         return owner[key] if key < len(owner) else _ABSENT
     if not (isinstance(owner, _SETS) or _is_cache(owner, key)):
-        with suppress(
-            AttributeError
-        ):  # Its own `__getattr__` may need fields that are yet to come.
+        # Its own `__getattr__` may need fields that are yet to come.
+        with suppress(AttributeError):
             return object.__getattribute__(owner, key)
     return _ABSENT
 
