@@ -11,7 +11,6 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from a2ad.core.errors import Unauthenticated
 from a2ad.service.settings import Settings
-from tests.support.postgres import steady_port
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
 
@@ -58,7 +57,7 @@ def test_the_pods_limits_fit_its_memory(monkeypatch):
     assert large_calls + small_ones <= int(resources["limits"]["memory"].removesuffix("Gi")) * 2**30
 
 
-async def test_the_pods_probes_follow_a_drain(replicas, dial, tmp_path, monkeypatch):
+async def test_the_pods_probes_follow_a_drain(replicas, dial, closed_port, tmp_path, monkeypatch):
     pod, container, variables = the_pod()
     settings = settings_from(variables, monkeypatch)
     assert pod["terminationGracePeriodSeconds"] > settings.drain_delay + settings.grace
@@ -67,13 +66,12 @@ async def test_the_pods_probes_follow_a_drain(replicas, dial, tmp_path, monkeypa
     ]
 
     (tmp_path / "keys.toml").write_text(f'demo = "{KEY}"')
-    metrics_port = steady_port()
-    local = {"A2AD_API_KEYS": "keys.toml", "A2AD_METRICS_PORT": str(metrics_port)}
+    local = {"A2AD_API_KEYS": "keys.toml", "A2AD_METRICS_PORT": str(closed_port)}
     [server] = await replicas(1, "--drain-delay=10m", env=variables | local)
     stranger = await dial(server)
     with pytest.raises(Unauthenticated):
         await stranger.send()
-    async with aiohttp.request("GET", f"http://127.0.0.1:{metrics_port}/metrics") as scrape:
+    async with aiohttp.request("GET", f"http://127.0.0.1:{closed_port}/metrics") as scrape:
         assert scrape.status == 200
 
     async def fails(probe):

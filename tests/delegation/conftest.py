@@ -5,6 +5,7 @@ import pytest
 
 from a2ad import Agent, AuthRequired, Failed, InputRequired, Rejected, Run, connect
 from tests.support.durable import deploy, replica, store
+from tests.support.ports import held_port
 from tests.support.waiting import eventually
 
 __all__ = ["deploy", "replica", "store"]
@@ -34,6 +35,10 @@ class Worker:
 
 @pytest.fixture
 def start_worker(serve, stack, tmp_path):
+    """A worker that is started again has the same store and addresses."""
+    own = {name: stack.enter_context(held_port()) for name in ("port", "grpc_port")}
+    own["store"] = str(tmp_path / "worker.db")
+
     async def start(**settings):
         worker = Worker()
 
@@ -62,7 +67,7 @@ def start_worker(serve, stack, tmp_path):
                 await out.write("two")
             return None
 
-        worker.server = await serve(worker.agent, store=str(tmp_path / "worker.db"), **settings)
+        worker.server = await serve(worker.agent, **own | settings)
         worker.url = worker.server.url
         worker.client = await stack.enter_async_context(connect(worker.url))
         return worker

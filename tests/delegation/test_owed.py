@@ -17,13 +17,6 @@ def lead(worker):
     return lead
 
 
-@pytest.fixture
-def restart_worker(worker, start_worker):
-    """Serves the worker's store again at the same addresses."""
-    port, grpc_port = (each.rpartition(":")[2] for each in (worker.url, worker.server.grpc_address))
-    return lambda: start_worker(port=port, grpc_port=grpc_port)
-
-
 @pytest.fixture(autouse=True)
 def cancels_reply_at_once(monkeypatch):
     monkeypatch.setattr("a2ad.service.tasks.service.SECONDS_TO_PASS_ON", 0)
@@ -43,7 +36,7 @@ async def test_a_child_is_cancelled_though_the_process_that_started_it_died(
 @both_stores
 @pytest.mark.parametrize("then", ["nothing", "a crash", "the skill is removed"])
 async def test_a_child_that_was_unreachable_is_cancelled_once_it_is_back(
-    deploy, lead, worker, restart_worker, then
+    deploy, lead, worker, start_worker, then
 ):
     wire = await deploy(lead)
     task = await wire.send("ask")
@@ -52,11 +45,11 @@ async def test_a_child_that_was_unreachable_is_cancelled_once_it_is_back(
     if then != "nothing":
         await deploy(lead, id="work" if then == "a crash" else "other")
 
-    await (await restart_worker()).comes_to("CANCELED")
+    await (await start_worker()).comes_to("CANCELED")
 
 
 @both_stores
-async def test_retention_waits_until_the_child_is_cancelled(deploy, lead, worker, restart_worker):
+async def test_retention_waits_until_the_child_is_cancelled(deploy, lead, worker, start_worker):
     wire = await deploy(lead, retention=0.05)
 
     async def until_deleted(task):
@@ -71,7 +64,7 @@ async def test_retention_waits_until_the_child_is_cancelled(deploy, lead, worker
     await until_deleted(await wire.send("alone"))
     assert outcome(await wire.get(task)) == ("CANCELED", "")
 
-    worker = await restart_worker()
+    worker = await start_worker()
     await until_deleted(task)
     assert await worker.states() == ["CANCELED"]
     with pytest.raises(TaskNotFound):

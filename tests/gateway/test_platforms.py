@@ -16,7 +16,6 @@ from a2ad.core.errors import SetupError
 from a2ad.core.methods import GRPC, JSONRPC, SERVICE
 from a2ad.service.bindings.gateway import pages
 from a2ad.service.settings.platforms import assigned_port
-from tests.support.postgres import steady_port
 from tests.support.processes import ROOT
 from tests.support.proxy import ProxiedAgent, Proxy
 from tests.support.waiting import eventually
@@ -38,11 +37,10 @@ def test_the_variables_of_a_kubernetes_service_are_ignored(monkeypatch):
         Settings.load()
 
 
-async def test_the_command_takes_the_platforms_port_unless_given_one(spawn):
-    port = steady_port()
-    variables = {"PORT": str(port), "A2AD_PORT": "tcp://10.0.0.1:80"}
+async def test_the_command_takes_the_platforms_port_unless_given_one(spawn, closed_port):
+    variables = {"PORT": str(closed_port), "A2AD_PORT": "tcp://10.0.0.1:80"}
     server = await spawn(SHOUT, ports=["--grpc-port=0"], env=variables)
-    assert server.url == f"http://127.0.0.1:{port}"
+    assert server.url == f"http://127.0.0.1:{closed_port}"
     assert (await spawn(SHOUT, store="other.db", env=variables)).url != server.url
 
 

@@ -30,8 +30,8 @@ def authority(tmp_path):
 
 
 @pytest.fixture(params=["haproxy", "nginx"])
-def balancer(request, tmp_path, authority):
-    return Balancer(request.param, tmp_path, authority)
+def balancer(request, closed_port, tmp_path, authority):
+    return Balancer(request.param, closed_port, tmp_path, authority)
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from asyncio.subprocess import PIPE, STDOUT
 import pytest
 
 from tests.project.installing import UV, run
-from tests.support.postgres import steady_port
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
 
@@ -19,9 +18,9 @@ DONE = "the command is done"
 
 
 @pytest.fixture
-async def shell(wheel, tmp_path):
+async def shell(wheel, tmp_path, closed_port):
     """`await shell(command)` returns what it prints. A server is waited for, as a reader would."""
-    venv, folder, port = tmp_path / "venv", tmp_path / "reader", steady_port()
+    venv, folder, port = tmp_path / "venv", tmp_path / "reader", closed_port
     run(UV, "venv", "-q", "--python", sys.executable, venv)
     run(UV, "pip", "install", "-q", "--python", venv, wheel, "pytest")
     folder.mkdir()

@@ -8,7 +8,6 @@ import pytest
 from a2ad.core.errors import SetupError
 from a2ad.service.store.postgres import PostgresStore, schema
 from tests.store.kit import add
-from tests.support.postgres import steady_port
 
 RELATIONS = "SELECT relname FROM pg_class WHERE relnamespace = 'a2ad'::regnamespace ORDER BY 1"
 
@@ -80,8 +79,8 @@ async def test_a_database_that_cannot_hold_every_text_is_refused(postgres):
         ("postgresql://a2ad:{secret}@127.0.0.1:port/x", "malformed"),
     ],
 )
-async def test_errors_name_the_cause_and_never_the_password(postgres, url, cause):
+async def test_errors_name_the_cause_and_never_the_password(postgres, closed_port, url, cause):
     secret = "hunter2"
-    shown = await refusal(url.format(secret=secret, port=postgres.port, closed=steady_port()))
+    shown = await refusal(url.format(secret=secret, port=postgres.port, closed=closed_port))
     assert cause in shown
     assert secret not in shown

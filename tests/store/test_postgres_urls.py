@@ -14,7 +14,7 @@ from a2ad.service.store.postgres.database import Route
 from tests.store.test_postgres_setup import refusal
 from tests.support.certificates import Authority
 from tests.support.json_strategies import made_of, quick
-from tests.support.postgres import USER, Postgres, steady_port
+from tests.support.postgres import USER, Postgres
 from tests.support.waiting import TIMEOUT, eventually, skip
 
 IS_ENCRYPTED = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
@@ -43,9 +43,9 @@ async def test_what_psql_takes_works(postgres, parameters):
     assert await ask(url, "SELECT current_setting('application_name') || '☃'") == "a2ad☃"
 
 
-async def test_a_url_may_be_all_parameters_and_a_plus_is_no_space(postgres):
+async def test_a_url_may_be_all_parameters_and_a_plus_is_no_space(postgres, closed_port):
     url = (
-        f"postgresql://?host=127.0.0.1,127.0.0.1&port={steady_port()},{postgres.port}&user={USER}"
+        f"postgresql://?host=127.0.0.1,127.0.0.1&port={closed_port},{postgres.port}&user={USER}"
         f"&password={postgres.password}&dbname=postgres&options=-c%20my.sum%3D1+1"
     )
     assert await ask(url, "SHOW my.sum") == postgres.sql(url, "SHOW my.sum") == "1+1"

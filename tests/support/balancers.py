@@ -5,7 +5,7 @@ import re
 import shutil
 from contextlib import asynccontextmanager, suppress
 
-from tests.support.postgres import need, steady_port
+from tests.support.postgres import need
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
 
@@ -25,11 +25,11 @@ http {{
 class Balancer:
     """`async with balancer.before(first, second):`, then dial it as if it were a server."""
 
-    def __init__(self, name, folder, authority):
+    def __init__(self, name, port, folder, authority):
         self.name = name
         self._program = shutil.which(name) or shutil.which(name, path="/usr/sbin")
         need(self._program, "install HAProxy and nginx (`apt-get install haproxy nginx-light`)")
-        self._folder, self._port = folder, steady_port()
+        self._folder, self._port = folder, port
         self._pem = folder / "tls.pem"
         self._pem.write_text("".join(path.read_text() for path in authority.settings.values()))
         self.grpc_address = f"127.0.0.1:{self._port}"

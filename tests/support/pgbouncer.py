@@ -4,7 +4,8 @@ import shutil
 import subprocess
 from contextlib import contextmanager
 
-from tests.support.postgres import USER, need, private_folder, steady_port, unprivileged
+from tests.support.ports import held_port
+from tests.support.postgres import USER, need, private_folder, unprivileged
 
 
 @contextmanager
@@ -12,7 +13,13 @@ def pgbouncer(postgres, url):
     """Yields the URL that reaches the database at `url` through the pooler."""
     program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
     need(program, "install PgBouncer (`apt-get install pgbouncer`, `brew install pgbouncer`)")
-    folder, port = private_folder(), steady_port()
+    with held_port() as port, _running(program, port, postgres):
+        yield postgres.url(url.rpartition("/")[2], port)
+
+
+@contextmanager
+def _running(program, port, postgres):
+    folder = private_folder()
     (folder / "users").write_text(f'"{USER}" "{postgres.password}"\n')
     (folder / "pgbouncer.ini").write_text(
         f"""
@@ -35,7 +42,7 @@ def pgbouncer(postgres, url):
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert any("process up" in line for line in process.stderr), "PgBouncer did not start"
-            yield postgres.url(url.rpartition("/")[2], port)
+            yield
         finally:
             process.kill()
             shutil.rmtree(folder)

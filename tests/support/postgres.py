@@ -5,13 +5,15 @@ import os
 import pwd
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+
+from tests.support.ports import held_port
 
 HOW_TO_INSTALL = "install PostgreSQL (`apt-get install postgresql`, `brew install postgresql`)"
 USER = "a2ad"
@@ -73,18 +75,6 @@ def private_folder():
     return folder
 
 
-def steady_port():
-    """A free port below those that the kernel hands out, so that it is free after a restart."""
-    while True:
-        port = 10_000 + secrets.randbelow(20_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port
-
-
 class Postgres:
     """`with Postgres() as server: url = server.new_database()`.
 
@@ -101,9 +91,10 @@ class Postgres:
         self._primary = standby_of
         self.password = urlsplit(standby_of).password if standby_of else secrets.token_hex(12)
         self._recycled = None
-        self.port = steady_port()
+        self._held = ExitStack()
 
     def __enter__(self):
+        self.port = self._held.enter_context(held_port())
         self._folder = private_folder()
         self._data = self._folder / "data"
         if self._primary:
@@ -131,6 +122,7 @@ class Postgres:
         if (self._data / "postmaster.pid").exists():
             self.stop("immediate")
         shutil.rmtree(self._folder)
+        self._held.close()
 
     def start(self):
         self._run("pg_ctl", "start", "-D", self._data, "-l", self._folder / "log", "--wait")
