@@ -19,6 +19,6 @@ def ledger(tmp_path):
 @pytest.fixture
 def replicas(spawn):
     """`a, b = await replicas(2, *flags)`: real processes, started together on one database."""
-    return lambda count, *flags, **options: asyncio.gather(
-        *(spawn(WITNESS, *flags, **options) for _ in range(count))
+    return lambda count, *flags, agent=WITNESS, **options: asyncio.gather(
+        *(spawn(agent, *flags, **options) for _ in range(count))
     )

@@ -4,6 +4,7 @@ import asyncio
 import re
 import signal
 from contextlib import aclosing, suppress
+from pathlib import Path
 
 import pytest
 
@@ -11,16 +12,20 @@ from a2ad.core.errors import Unavailable
 from a2ad.core.lifecycle import COMPLETED, FAILED, WORKING
 from a2ad.core.methods import JSONRPC
 from tests.cluster.ledger import chunk_text
+from tests.support.leases import LONG_LEASE, expire_lease
 from tests.support.metrics import scrape
 from tests.support.push_fixtures import inline
 from tests.support.receiver import hang
 from tests.support.waiting import eventually
 from tests.support.wire import folded, message, text_of
 
-# A stall of the whole machine for two seconds must not end it.
-LEASE = 3.0
-SHORT_LEASE = f"--lease={LEASE}"
+LONG_LEASE_WITNESS = Path(__file__).with_name("long_lease_witness.py")
 GATED = {"wait": False, "metadata": {"gate": "open"}}
+
+
+@pytest.fixture
+async def pair(replicas):
+    return await replicas(2, LONG_LEASE, agent=LONG_LEASE_WITNESS)
 
 
 async def start_one_of_each(wire, ledger):
@@ -31,23 +36,28 @@ async def start_one_of_each(wire, ledger):
     return plain, durable
 
 
-async def test_a_silent_or_blocking_skill_outlasts_the_lease(replicas, dial, ledger, tmp_path):
-    a, b = [await dial(server) for server in await replicas(2, SHORT_LEASE)]
+async def test_a_silent_or_blocking_skill_outlasts_the_lease(pair, dial, ledger, tmp_path):
+    a, b = [await dial(server) for server in pair]
     silent = await a.send("silent", **GATED)
-    blocking = await a.send("blocking", skill="block", metadata={"pause": 1.5 * LEASE})
+    blocking = await a.send("blocking", skill="block")
     assert (await b.get(silent)).status.state == WORKING
     (tmp_path / "open").touch()
     assert [(await b.at_rest(task)).status.state for task in (silent, blocking)] == [COMPLETED] * 2
     assert len(ledger.pids("silent")) == len(ledger.pids("blocking")) == 1
 
 
-@pytest.mark.parametrize(
-    "flags", [[SHORT_LEASE], pytest.param([], marks=pytest.mark.interop)], ids=["short", "default"]
-)
-async def test_a_killed_replicas_tasks_are_taken_over(replicas, dial, ledger, tmp_path, flags):
-    doomed, survivor = await replicas(2, *flags)
+@pytest.mark.parametrize("lease", ["expired", pytest.param("default", marks=pytest.mark.interop)])
+async def test_a_killed_replicas_tasks_are_taken_over(
+    replicas, dial, ledger, store, tmp_path, lease
+):
+    is_default = lease == "default"
+    doomed, survivor = await (
+        replicas(2) if is_default else replicas(2, LONG_LEASE, agent=LONG_LEASE_WITNESS)
+    )
     plain, durable = await start_one_of_each(await dial(doomed), ledger)
     await doomed.kill()
+    if not is_default:
+        await expire_lease(store)
     (tmp_path / "open").touch()
 
     wire = await dial(survivor)
@@ -60,13 +70,14 @@ async def test_a_killed_replicas_tasks_are_taken_over(replicas, dial, ledger, tm
     assert list((await scrape(survivor)).by("skill", "a2ad_takeovers_total").values()) == [1, 1]
 
 
-async def test_a_killed_replicas_deliveries_are_taken_over(replicas, dial, receiver):
+async def test_a_killed_replicas_deliveries_are_taken_over(replicas, dial, receiver, store):
     hook = await receiver(lambda call: hang(call) if len(hook.calls) == 3 else None)
-    flags = (SHORT_LEASE, "--push-allow", hook.address)
+    flags = (LONG_LEASE, "--push-allow", hook.address)
     [doomed] = await replicas(1, *flags)
     task = await (await dial(doomed)).send(metadata={"chunks": 3}, configuration=inline(hook.url))
     await hook.until(lambda: len(hook.calls) == 3)
     await doomed.kill()
+    await expire_lease(store)
 
     await replicas(1, *flags)
     delivered = [call.seq for call in await hook.until_state(task)]
@@ -74,14 +85,15 @@ async def test_a_killed_replicas_deliveries_are_taken_over(replicas, dial, recei
 
 
 async def test_a_replica_that_thaws_changes_nothing_and_serves_again(
-    replicas, dial, ledger, tmp_path
+    pair, dial, ledger, store, tmp_path
 ):
-    frozen, other = await replicas(2, SHORT_LEASE)
+    frozen, other = pair
     a, b = await dial(frozen), await dial(other)
     tasks = await start_one_of_each(a, ledger)
     async with aclosing(a.subscribe(tasks[1])) as subscription:
         seen = [await anext(subscription)]
         frozen.process.send_signal(signal.SIGSTOP)
+        await expire_lease(store)
         (tmp_path / "open").touch()
         ended = [await b.at_rest(task) for task in tasks]
         frozen.process.send_signal(signal.SIGCONT)
@@ -98,7 +110,8 @@ async def test_a_replica_that_thaws_changes_nothing_and_serves_again(
 async def test_a_task_that_kills_its_process_fails_and_spares_its_neighbour(
     replicas, dial, ledger, tmp_path
 ):
-    servers = await replicas(2, SHORT_LEASE)
+    # These leases run out by the clock. A lapse in a stall only makes the tasks resume once more.
+    servers = await replicas(2, "--lease=3")
 
     wires = [await dial(server, JSONRPC) for server in servers]
     neighbour = await wires[0].send("neighbour", skill="durable", **GATED)

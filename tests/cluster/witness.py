@@ -8,7 +8,6 @@ import json
 import os
 import secrets
 import signal
-import time
 from pathlib import Path
 
 from a2ad import Agent, InputRequired, Run
@@ -89,14 +88,6 @@ async def interview(run: Run) -> str:
     answer = await run.ask("And then?")
     await draw(run, "second")
     return answer.text
-
-
-@agent.skill
-async def block(run: Run) -> str:
-    """Hold the event loop."""
-    note(run.text, "called")
-    time.sleep(option(run, "pause"))
-    return "done"
 
 
 @agent.skill(durable=True)

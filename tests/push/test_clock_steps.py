@@ -1,6 +1,5 @@
 """A step of the wall clock, on this host or the database's, strands nothing and kills nobody."""
 
-import asyncio
 import time
 
 import pytest
@@ -9,6 +8,7 @@ from a2ad.service.operations.webhooks import worker
 from a2ad.service.store.postgres import PostgresStore
 from a2ad.service.store.postgres.lease import Lease
 from tests.store.kit import SKILLS, Heard, add, claim
+from tests.support.leases import MANUAL_LEASE, beat
 from tests.support.push_fixtures import create, inline, postgres_only
 from tests.support.waiting import eventually
 
@@ -116,10 +116,8 @@ async def test_a_dead_nodes_work_is_released_after_a_step_back(
 
 @postgres_only
 async def test_a_step_forward_makes_no_live_node_look_dead(stack, store, step_store):
-    # With leases this long, each node beats only when the test says so.
-    first, second = [await node(stack, store, lease=HOUR) for _ in range(2)]
+    first, second = [await node(stack, store, lease=MANUAL_LEASE) for _ in range(2)]
     row = await add(second)
     step_store(DAY)
-    lease = first._session.lease
-    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(lease._beat(), lease._alarm._loop))
+    await beat(first)
     assert (await second.heads([row.id]))[row.id].owned

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from a2ad.core.lifecycle import CANCELED, COMPLETED, TERMINAL, WORKING
 from a2ad.service.operations.webhooks import resolver
 from a2ad.service.operations.webhooks.delivery import retry_pause
+from tests.support.leases import LONG_LEASE, expire_lease
 from tests.support.push_fixtures import (
     create,
     delete,
@@ -351,7 +352,7 @@ async def test_secrets_stay_out_of_logs_and_causes(start, stack, hook, caplog):
         assert "hunter2" not in caplog.text + webhook.target + webhook.error
 
 
-async def test_hundreds_of_tasks_a_flaky_receiver_and_a_kill(spawn, dial, hook, tmp_path):
+async def test_hundreds_of_tasks_a_flaky_receiver_and_a_kill(spawn, dial, hook, store, tmp_path):
     dice = random.Random(6)
 
     def flaky(call):
@@ -360,7 +361,7 @@ async def test_hundreds_of_tasks_a_flaky_receiver_and_a_kill(spawn, dial, hook, 
     # However late the kill, there is something left to deliver.
     hook.answer = lambda call: flaky(call) if len(hook.calls) < 1000 else hang(call)
     (tmp_path / "echo.py").write_text(DURABLE_AGENT)
-    flags = ["--push-allow", hook.address, "--push-backoff=2ms", "--lease=2", "--log-level=warning"]
+    flags = ["--push-allow", hook.address, "--push-backoff=2ms", LONG_LEASE, "--log-level=warning"]
     server = await spawn("echo.py", *flags)
     task_ids = set()
 
@@ -372,6 +373,7 @@ async def test_hundreds_of_tasks_a_flaky_receiver_and_a_kill(spawn, dial, hook, 
     await send(300)
     await hook.until(lambda: len(hook.calls) >= 500)
     await server.kill()
+    await expire_lease(store)
     assert sum(call.state in TERMINAL for call in hook.accepted()) < 300
     hook.answer = flaky
     await server.start()

@@ -13,6 +13,7 @@ from a2ad.service.store.contract import Place, PlaceChanges, Signal, WriteResult
 from a2ad.service.store.postgres import sealing
 from tests.store.kit import SKILLS, Heard, add, create, ids, operation, receipt, update, written
 from tests.support.durable import both_stores, on_postgres
+from tests.support.leases import MANUAL_LEASE, shorten_wait_for
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import Postgres
 from tests.support.sealing import shown
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.interop
 @pytest.fixture
 def opened(stack, store):
     async def opened(*keys, location=store):
-        node = store_at(location, keys=keys, lease=3)
+        node = store_at(location, keys=keys, lease=MANUAL_LEASE)
         await node.open(serving=True)
         stack.push_async_callback(node.close)
         return node
@@ -89,9 +90,10 @@ async def test_digests_in_keys_are_hidden_and_still_match(
 
 
 @on_postgres
-async def test_no_replica_runs_beside_a_change_of_the_data_key(opened, command, key):
+async def test_no_replica_runs_beside_a_change_of_the_data_key(opened, command, key, monkeypatch):
     running, starting = await opened(), await opened()
     await running.join(SKILLS, [], Heard())
+    shorten_wait_for(running, monkeypatch)
     for attempt in (opened(key), command("seal", "--encryption-keys", key)):
         with pytest.raises(SetupError, match="only while no replica runs"):
             await attempt

@@ -28,9 +28,11 @@ from tests.store.kit import (
     webhook,
     written,
 )
+from tests.support.leases import LEASE, MANUAL_LEASE, QUICK_BEATS, beat
 from tests.support.pgbouncer import pgbouncer
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, fast_forward, skip
 
+# For the tests of the real clock. A stall may end it, so they must pass all the same.
 SHORT_LEASE = 1.0
 WAITING = "SELECT count(*) FROM pg_locks WHERE NOT granted"
 
@@ -217,12 +219,15 @@ async def test_what_an_unanswered_claim_took_comes_with_the_next(pair, sql, tabl
 
 
 async def test_a_blocked_event_loop_keeps_its_lease(join, postgres_url):
-    # Long enough to outlast a stall of the whole machine, which does end a lease.
-    a, _ = [await join(PostgresStore(postgres_url, lease=3)) for _ in range(2)]
-    row = await add(a)
-    time.sleep(3.5)
-    assert a.lease_holds()
-    assert (await a.row(row.id), a.heard.lapses) == (row, 0)
+    a, _ = [await join(PostgresStore(postgres_url, lease=SHORT_LEASE)) for _ in range(2)]
+
+    async def keeps_it():
+        lapses, row = a.heard.lapses, await add(a)
+        time.sleep(1.2 * SHORT_LEASE)
+        return a.lease_holds() and (await a.row(row.id), a.heard.lapses) == (row, lapses)
+
+    # A stall of the whole machine does end a lease, and then it gets another try.
+    await eventually(keeps_it)
 
 
 async def test_a_loop_stuck_for_long_loses_its_tasks_and_rejoins(join, postgres_url, monkeypatch):
@@ -235,8 +240,8 @@ async def test_a_loop_stuck_for_long_loses_its_tasks_and_rejoins(join, postgres_
     await written(a, update(row))
 
 
-async def test_a_reaped_node_is_fenced_and_joins_again(pair, sql):
-    a, b = pair
+async def test_a_reaped_node_is_fenced_and_joins_again(join, postgres_url, sql):
+    a, b = [await join(PostgresStore(postgres_url, lease=MANUAL_LEASE)) for _ in range(2)]
     row = await add(a)
     await a.outbox.put(webhook(row))
     [hook] = await a.outbox.claim(1, 1, {})
@@ -244,12 +249,14 @@ async def test_a_reaped_node_is_fenced_and_joins_again(pair, sql):
     # It has not noticed yet, and takes on a task under its dead id.
     late = await add(a)
 
+    await beat(b)
     await eventually(lambda: b.heard.work)
-    await eventually(lambda: sql.fetchval("SELECT count(owner) = 0 FROM a2ad.tasks"))
+    assert await sql.fetchval("SELECT count(owner) FROM a2ad.tasks") == 0
     assert await b.outbox.claim(1, 1, {}) == [hook]
     assert await a.commit([update(row), update(late)]) == [WriteResult.CONFLICT] * 2
     assert await a.outbox.advance([hook]) == [False]
 
+    await beat(a)
     await eventually(lambda: a.heard.lapses == 1 and a.lease_holds())
     assert len(await claim(a)) == 2
     assert await a.heads([row.id]) == {row.id: Head(1, True)}
@@ -269,12 +276,28 @@ async def test_a_silent_node_is_reaped_and_its_locks_are_broken(join, postgres_u
     await eventually(frozen.is_closed)
 
 
-async def test_after_a_database_crash_every_node_keeps_its_tasks(join, private_postgres, caplog):
+async def test_after_a_database_crash_every_node_keeps_its_tasks(
+    join, private_postgres, caplog, monkeypatch
+):
+    monkeypatch.setattr(lease, "BEATS_PER_LEASE", QUICK_BEATS)
     url = private_postgres.new_database()
-    a, b = [await join(PostgresStore(url, lease=SHORT_LEASE)) for _ in range(2)]
+    a, b = [await join(PostgresStore(url, lease=LEASE)) for _ in range(2)]
     rows = [await add(a), await add(b)]
+    # The database will find, as after a long outage, that the last renewals are long past.
+    started = private_postgres.sql(url, "SELECT pg_postmaster_start_time()")
+    private_postgres.sql(
+        url,
+        f"""
+        CREATE FUNCTION backdate() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN new.renewed_at := 0; RETURN new; END';
+        CREATE TRIGGER backdate BEFORE UPDATE ON a2ad.nodes FOR EACH ROW
+        WHEN (pg_postmaster_start_time() = '{started}') EXECUTE FUNCTION backdate();
+        UPDATE a2ad.nodes SET renewed_at = 0
+        """,
+    )
 
     await asyncio.to_thread(private_postgres.stop, "immediate")
+    skip(LEASE)
     await eventually(lambda: a.heard.lapses and b.heard.lapses)
     with pytest.raises(StoreUnavailable) as refusal:
         await a.commit([create()])
@@ -291,11 +314,11 @@ async def test_after_a_database_crash_every_node_keeps_its_tasks(join, private_p
 
 
 async def test_a_database_that_falls_silent_is_dialled_afresh(postgres_url):
-    pool = Pool(await Route.find(Address(postgres_url)), 3, timeout=1)
+    pool = Pool(await Route.find(Address(postgres_url)), 3, timeout=TIMEOUT)
     backends = "SELECT pg_backend_pid() FROM pg_sleep(0.05)"
     before = await asyncio.gather(*(retry(lambda: pool.value(backends)) for _ in range(3)))
     with pytest.raises(StoreUnavailable) as silence:
-        await pool.fetch("SELECT pg_sleep(60)")
+        await fast_forward(pool.fetch("SELECT pg_sleep(60)"))
     assert silence.value.unclear
     assert await retry(lambda: pool.value(backends)) not in before
     pool.close()

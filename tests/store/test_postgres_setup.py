@@ -8,6 +8,7 @@ import pytest
 from a2ad.core.errors import SetupError
 from a2ad.service.store.postgres import PostgresStore, schema
 from tests.store.kit import add
+from tests.support.leases import MANUAL_LEASE, shorten_wait_for
 
 RELATIONS = "SELECT relname FROM pg_class WHERE relnamespace = 'a2ad'::regnamespace ORDER BY 1"
 
@@ -29,7 +30,8 @@ async def test_replicas_that_start_together_migrate_once(join, postgres_url):
 async def test_a_migration_runs_once_and_never_beside_an_older_replica(
     join, leave, postgres_url, monkeypatch, tmp_path
 ):
-    old = await join(PostgresStore(postgres_url, lease=3))
+    old = await join(PostgresStore(postgres_url, lease=MANUAL_LEASE))
+    shorten_wait_for(old, monkeypatch)
     row = await add(old, owned=False)
     (tmp_path / "2.sql").write_text("UPDATE a2ad.tasks SET size = size + 1")
     monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, (tmp_path / "2.sql",)])

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tests.support.leases import LONG_LEASE, expire_lease
 from tests.support.waiting import eventually
 from tests.waits.kit import both_stores, post, result
 
@@ -9,7 +10,7 @@ AGENT = Path(__file__).with_name("waiting_agent.py")
 
 
 @both_stores
-async def test_timers_callbacks_tries_and_undos_survive_a_kill(spawn, dial, tmp_path):
+async def test_timers_callbacks_tries_and_undos_survive_a_kill(spawn, dial, store, tmp_path):
     def marks(name):
         path = tmp_path / f"{name}.marks"
         return path.read_text().splitlines() if path.exists() else []
@@ -18,7 +19,7 @@ async def test_timers_callbacks_tries_and_undos_survive_a_kill(spawn, dial, tmp_
         await eventually(lambda: len(marks(name)) >= count)
         return marks(name)
 
-    server = await spawn(AGENT, "--lease=3", "--log-level=debug", "--audit-log=-")
+    server = await spawn(AGENT, LONG_LEASE, "--log-level=debug", "--audit-log=-")
     wire = await dial(server)
     tasks = {
         name: await wire.send(skill=name, wait=False) for name in ("sleep", "timeout", "retry")
@@ -36,7 +37,9 @@ async def test_timers_callbacks_tries_and_undos_survive_a_kill(spawn, dial, tmp_
     await marked("refund refunding")
     await marked("flaky", 2)
 
-    await server.restart()
+    await server.kill()
+    await expire_lease(store)
+    await server.start()
     wire = await dial(server)
     assert [await post(before, "other") in (409, 410), await post(after, "late")] == [True, 200]
     await wire.cancel(tasks["paid"])
