@@ -147,13 +147,14 @@ async def test_being_held_by_a_drain_does_not_trip_the_skills_own_timeout(agent,
 
     async def slow():
         started.set()
-        await eventually(lambda: limits and asyncio.get_running_loop().time() > limits[0].when())
+        await eventually(lambda: limits)
+        skip()
 
     @agent.skill(durable=True)
     async def work(run):
         async def hurried():
             await draining.wait()
-            async with asyncio.timeout(3600 if limits else 0.03) as limit:
+            async with asyncio.timeout(3600 if limits else TIMEOUT) as limit:
                 limits.append(limit)
                 await run.step("quick", asyncio.sleep, 0)
 

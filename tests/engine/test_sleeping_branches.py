@@ -12,6 +12,7 @@ import pytest
 
 from a2ad.service.runtime.branches import MOST_NAMED_SLEEPS
 from tests.support.durable import outcome
+from tests.support.waiting import TIMEOUT, skip
 
 SOON, NEVER = 0.001, 3600
 
@@ -167,11 +168,11 @@ async def test_a_sleep_may_be_for_any_kind_of_number(deploy):
 async def test_sleeps_end_before_timeouts_that_came_due_after_them(deploy):
     async def work(run):
         async def nap():
-            async with asyncio.timeout(0.03):
+            async with asyncio.timeout(TIMEOUT):
                 await asyncio.sleep(SOON)
 
         async def block_the_loop():
-            time.sleep(0.04)
+            skip()
 
         await asyncio.gather(nap(), nap(), nap(), block_the_loop())
 

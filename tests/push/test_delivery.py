@@ -168,11 +168,22 @@ async def test_dead_receivers_delay_no_other(start, hook, receiver):
 
 async def test_a_receiver_does_not_queue_behind_the_backlog_of_dead_ones(start, hook, receiver):
     """Even one call to each is more than there is room for."""
-    wire = await start(push_timeout=0.3, push_concurrency=8, push_backoff=900)
+    wire = await start(push_timeout=TIMEOUT, push_concurrency=8, push_backoff=900, lease="1h")
     dead = [await receiver(hang) for _ in range(10)]
     await asyncio.gather(*(wire.send(configuration=inline(each.url)) for each in dead * 20))
-    await hook.until_state(await wire.send(configuration=inline(hook.url)))
-    assert sum(len(each.calls) for each in dead) < 100
+    task = await wire.send(configuration=inline(hook.url))
+    delivered, timed_out = asyncio.create_task(hook.until_state(task)), 0
+
+    def dead_calls():
+        return sum(len(each.calls) for each in dead)
+
+    while not delivered.done():
+        # Time passes only while the dead have all the room, so the live one's calls never time out.
+        if dead_calls() >= timed_out + 8:
+            timed_out = dead_calls()
+            skip()
+        await asyncio.wait([delivered], timeout=0.01)
+    assert dead_calls() < 100
 
 
 @sqlite_only

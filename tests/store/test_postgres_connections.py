@@ -47,8 +47,9 @@ def open_pool(stack, monkeypatch):
 
 
 async def test_an_abandoned_read_is_cancelled_and_keeps_its_connection(
-    open_pool, postgres_url, sql
+    open_pool, postgres_url, sql, monkeypatch
 ):
+    monkeypatch.setattr(pool, "QUIET_SECONDS", 60)
     reads = await open_pool(postgres_url, 1)
     backend = await reads.value("SELECT pg_backend_pid()")
     await sql.execute("SELECT pg_advisory_lock(1)")

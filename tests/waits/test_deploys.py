@@ -7,7 +7,7 @@ from pydantic import create_model
 
 from a2ad.core.lifecycle import FAILED, WORKING
 from a2ad.service.runtime import journal
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT, eventually, fast_forward
 from tests.waits.kit import held, post, result, suspended
 
 OLD = create_model("Decision", approved=bool)
@@ -69,8 +69,9 @@ async def is_free(wire, task):
 async def test_a_replay_that_raises_shows_no_secret(
     agent, boot, monkeypatch, caplog, has_busy_branch
 ):
-    monkeypatch.setattr(journal, "_LEAST_STALL_SECONDS", 0.1)
+    monkeypatch.setattr(journal, "_LEAST_STALL_SECONDS", TIMEOUT)
     is_new_code, branches, secret = False, [], "hunter2"
+    raised = asyncio.Event()
 
     @agent.skill(durable=True)
     async def skill(run):
@@ -78,6 +79,7 @@ async def test_a_replay_that_raises_shows_no_secret(
         if is_new_code:
             if has_busy_branch:
                 branches.append(asyncio.create_task(asyncio.Event().wait()))
+            raised.set()
             int(token)
         await run.step("work", int)
         await run.sleep("1d")
@@ -86,7 +88,9 @@ async def test_a_replay_that_raises_shows_no_secret(
     task = await wire.send(secret, task=await wire.send(), wait=False)
     await suspended(wire, task)
     is_new_code = True
-    await wire.advance("1d")
-    failure = await eventually(lambda: wire.server.store.upkeep.failure(task.id))
+    advancing = asyncio.create_task(wire.advance("1d"))
+    await raised.wait()
+    failure = await fast_forward(eventually(lambda: wire.server.store.upkeep.failure(task.id)))
+    await advancing
     assert "ValueError" in failure.detail
     assert secret not in failure.detail + caplog.text

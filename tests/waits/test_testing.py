@@ -98,16 +98,22 @@ async def test_advance_moves_only_its_own_server(agent, days):
 
 async def test_advance_expires_a_timeout_around_a_step_that_hangs(agent, monkeypatch):
     monkeypatch.setattr(testing, "_SECONDS_TO_SETTLE", 0.1)
+    began = asyncio.Event()
+
+    async def hang():
+        began.set()
+        await asyncio.Event().wait()
 
     @agent.skill(durable=True)
     async def skill(run):
         with pytest.raises(TimeoutError):
             async with run.timeout("1h"):
-                await run.step("hang", asyncio.Event().wait)
+                await run.step("hang", hang)
         return "timed out"
 
     async with testing.serve(agent) as client:
         task = await client.send("go", wait=False)
+        await began.wait()
         await testing.advance(client, "1h")
         assert (await client.wait(task)).text == "timed out"
 
