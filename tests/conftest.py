@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from a2ad.cli.main import function_of
+from a2ad.service.store.postgres import lease, pool
 from tests.support.ports import held_port
 from tests.support.processes import ServerProcess
 from tests.support.servers import local_server
@@ -34,6 +35,9 @@ settings.load_profile("seeded")
 # Hypothesis also draws the constants of whichever of our modules are loaded, so the examples would
 # change with each edit and with the tests that ran before. It has no setting for that.
 providers._get_local_constants = lambda: providers._local_constants
+
+# Otherwise a stall of a few seconds, just as a node joins, would keep it from starting.
+lease.LEAST_STATEMENT_SECONDS = pool.STATEMENT_SECONDS
 
 # As in `a2ad serve`: what imports make lives for good, and the rest needs few collections.
 gc.set_threshold(20_000)

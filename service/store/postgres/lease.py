@@ -28,6 +28,7 @@ BEATS_PER_LEASE = 10
 # Leaves room for clocks that run at different rates, and for stopping the runs.
 TRUSTED_SHARE = 0.9
 STUCK_SECONDS = 180.0
+LEAST_STATEMENT_SECONDS = 2.0
 _RESUME_DELAYS = [resume_delay_ms(crashes) for crashes in range(1, 33)]
 # A standby that never heard of this node may have given its id to another: hence the tags.
 _RENEW = """
@@ -98,7 +99,7 @@ class Lease:
         await asyncio.to_thread(self._thread.join)
 
     async def _run(self) -> None:
-        self._pool = Pool(self._route, 1, timeout=max(self._seconds / 3, 2))
+        self._pool = Pool(self._route, 1, timeout=max(self._seconds / 3, LEAST_STATEMENT_SECONDS))
         try:
             await self._beat()
         except Exception as error:
