@@ -11,8 +11,8 @@ from tests.support.leases import LEASE, QUICK_BEATS
 from tests.support.waiting import skip
 
 lease.BEATS_PER_LEASE = QUICK_BEATS
-# However soon it thaws, it finds that it was frozen for a whole lease.
-signal.signal(signal.SIGCONT, lambda *_: skip(LEASE))
+# Sent to a frozen replica, this makes it find that it was frozen for a whole lease.
+signal.signal(signal.SIGUSR1, lambda *_: skip(LEASE))
 
 
 @agent.skill

@@ -96,12 +96,18 @@ async def test_a_replica_that_thaws_changes_nothing_and_serves_again(
         await expire_lease(store)
         (tmp_path / "open").touch()
         ended = [await b.at_rest(task) for task in tasks]
+        frozen.process.send_signal(signal.SIGUSR1)
         frozen.process.send_signal(signal.SIGCONT)
         seen += [event async for event in subscription]
 
     assert folded(seen).artifacts == ended[1].artifacts
     await eventually(lambda: "joins again" in frozen.log)
-    assert text_of(await a.send("fresh", skill="durable")) == chunk_text("a")
+
+    async def send_fresh():
+        with suppress(Unavailable):  # It says so before it has joined.
+            return await a.send("fresh", skill="durable")
+
+    assert text_of(await eventually(send_fresh)) == chunk_text("a")
     assert [await wire.get(task) for wire in (a, b) for task in tasks] == ended * 2
     assert ledger.pids("durable", "ran second") == [other.process.pid]
 
@@ -110,7 +116,7 @@ async def test_a_replica_that_thaws_changes_nothing_and_serves_again(
 async def test_a_task_that_kills_its_process_fails_and_spares_its_neighbour(
     replicas, dial, ledger, tmp_path
 ):
-    # These leases run out by the clock. A lapse in a stall only makes the tasks resume once more.
+    # Which replica dies is up to the poison, so these leases run out by the clock.
     servers = await replicas(2, "--lease=3")
 
     wires = [await dial(server, JSONRPC) for server in servers]
