@@ -20,7 +20,7 @@ from a2ad.generated import a2a_pb2 as pb
 
 from ..operations import callbacks, children, memory, steps, timers
 from ..runtime import artifacts
-from ..runtime.records import DEADLINE, FREELY, QUESTION, SKIPPED
+from ..runtime.records import DEADLINE, FREELY, QUESTION, SKIPPED, retire
 from ..runtime.transcript import ASKED_AGAIN
 from ..store import payloads
 from ..store.contract import (
@@ -213,14 +213,7 @@ def _retire_if_secret(question: Operation, records: dict[str, bytes]) -> None:
     for question_id in asked:
         if payloads.ASKED_SECRET + question_id in records:
             records[payloads.SECRET + question_id] = _ERASED_ANSWER.SerializeToString()
-            _retire(question)
-
-
-def _retire(operation: Operation) -> None:
-    """No call will match it, and none needs to."""
-    operation.arguments = "of the failed task"
-    operation.data[SKIPPED] = FREELY
-    operation.details.pop(HANDLES, None)
+            retire(question)
 
 
 def _reopened(operations: list[Operation]) -> tuple[list[Operation], list[Operation]]:
@@ -256,7 +249,8 @@ def _reopened(operations: list[Operation]) -> tuple[list[Operation], list[Operat
     # for one that dealt with an error of the skill's own, which then failed over something else.
     for each in clean_up:
         if each.details[HANDLES] or HANDLES_OWN_FAILURE in each.details:
-            _retire(each)
+            del each.details[HANDLES]
+            retire(each)
     for each in operations:
         each.details.pop(HANDLES_OWN_FAILURE, None)
         each.details.pop("fatal", None)

@@ -8,7 +8,7 @@ from ..api.step import Policy, name_of, policy_of
 from ..runtime import errors, format1
 from ..runtime.durable import DurableExecution
 from ..runtime.invocation import Activity, Invocation
-from ..runtime.records import FREELY, SKIPPED
+from ..runtime.records import FREELY, SKIPPED, retire
 from ..runtime.values import Codec, digest, digest_arguments, dump_arguments, without_partials
 from ..store.payloads import Operation, OperationState
 from ..telemetry import tracing
@@ -183,7 +183,7 @@ def reopen_inside(
             yield from reopen_inside(by_scope, inner)
             inner.reopen()
         elif inner.abandoned or inner.kind == timers.TIMEOUT:
-            inner.arguments = "of an earlier try"  # So that no call matches it.
+            retire(inner)
         inner.data.pop("closed", None)
         inner.data[SKIPPED] = FREELY
         yield inner

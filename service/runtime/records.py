@@ -15,6 +15,12 @@ BY_NAME, FREELY = "by name", "freely"
 """Its values: whether a new call of the same name is still taken for a replay gone wrong."""
 
 
+def retire(operation: Operation) -> None:
+    """It stays on record, so its key stays taken. No call will match it, and none needs to."""
+    operation.arguments = "retired"
+    operation.data[SKIPPED] = FREELY
+
+
 class Records:
     def __init__(self, root: str, scope: str, by_key: dict[str, Operation]) -> None:
         """Keys derive from `root`: the task's id, or that of the task which it resumes."""
