@@ -135,10 +135,30 @@ async def test_a_session_outlasts_a_restart_but_not_its_logout_its_time_or_its_k
 
 @pytest.mark.parametrize("length", [3, -1])
 async def test_a_damaged_session_has_ended_and_keeps_nobody_out(olga, server, length):
-    [(key, session)] = (await server.store.notes(sessions._OWNER)).items()
-    await server.store.set_note(sessions._OWNER, key, session[:length])
+    [name] = await server.store.notes(sessions._INDEX)
+    [(key, session)] = (await server.store.notes(name)).items()
+    await server.store.set_note(name, key, session[:length])
     assert (await olga.get()).status == 401
     assert (await olga.log_in(OLGA)).status == 200
+
+
+async def test_a_request_reads_only_its_own_session_and_a_login_deletes_expired_ones(
+    olga, server, monkeypatch
+):
+    async def notes(owner, read=server.store.notes):
+        counts.append(len(found := await read(owner)))
+        return found
+
+    others, counts = sessions.Sessions(server.store), []
+    for _ in range(3):
+        await others.begin(OLGA)
+    monkeypatch.setattr(server.store, "notes", notes)
+    assert ((await olga.get()).status, counts) == (200, [1])
+
+    names = list(await notes(sessions._INDEX))
+    monkeypatch.setattr(sessions, "now_ms", lambda: now_ms() + sessions.SECONDS * 1000)
+    await others.end(await others.begin(OLGA))
+    assert [await notes(each) for each in (*names, sessions._INDEX)] == [{}] * 5
 
 
 @pytest.mark.interop
