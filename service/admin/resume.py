@@ -5,8 +5,9 @@ of its records, with the same step keys.
 """
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import orjson
@@ -18,6 +19,7 @@ from a2ad.core.lifecycle import FAILED, STATES, TERMINAL, UNFINISHED, conversati
 from a2ad.core.wire import digest_of
 from a2ad.generated import a2a_pb2 as pb
 
+from ..api.outcomes import Failed
 from ..operations import callbacks, children, memory, steps, timers
 from ..runtime import artifacts
 from ..runtime.records import DEADLINE, FREELY, QUESTION, SKIPPED, retire
@@ -47,6 +49,18 @@ _ERASED_ANSWER = pb.Message(role=pb.ROLE_USER, parts=[pb.Part(text="[secret]")])
 
 Resumption = Callable[[], Awaitable[str]]
 """Returns the id of the task that goes on."""
+
+
+class RanAfterError(SetupError):
+    """The one refusal that an operator can overrule, with `skip_records`."""
+
+    def __init__(self, task_id: str, operation: Operation) -> None:
+        self.task_id = task_id
+        self.warning = f"ran {operation} after its error, which may have reversed earlier work"
+        super().__init__(
+            f"task {task_id} {self.warning}: check that with `a2ad inspect`, "
+            f"and then use `a2ad resume {task_id} --skip-records`"
+        )
 
 
 async def resume(store: Store, task_id: str, *, skip_records: bool = False) -> str:
@@ -126,19 +140,17 @@ async def _read_failed(store: Store, row: TaskRow, skip_records: bool) -> _Faile
     # Records first: they expire together with the payloads, which show it.
     records = await store.records(row.id)
     check_no_credentials(row.id, records)
-    is_dead_letter = await store.upkeep.failure(row.id) is not None
+    failure = await store.upkeep.failure(row.id)
+    is_dead_letter = failure is not None
     try:
         operations = await _resumable_operations(store, row, is_dead_letter)
     except _Refused as reason:
         rerun = f"; `a2ad dead-letters {row.id} --rerun` starts it from the top" * is_dead_letter
         raise SetupError(f"task {row.id} cannot be resumed, as {reason}{rerun}") from None
     streamed = children.artifact_prefixes(operations)
-    operations, late = _reopened(operations)
+    operations, late = _reopened(operations, failure.cause if failure else "")
     if late and not skip_records:
-        raise SetupError(
-            f"task {row.id} ran {late[0]} after its error, which may have reversed earlier work: "
-            f"check that with `a2ad inspect`, and then use `a2ad resume {row.id} --skip-records`"
-        )
+        raise RanAfterError(row.id, late[0])
     replaced = tuple(streamed - children.artifact_prefixes(operations))
     kept = _having(records, payloads.KEPT_IF_FAILED + payloads.KEPT_TO_RESUME)
     return _Failed({payloads.ROOT: row.id.encode()} | kept, operations, replaced)
@@ -216,61 +228,118 @@ def _retire_if_secret(question: Operation, records: dict[str, bytes]) -> None:
             retire(question)
 
 
-def _reopened(operations: list[Operation]) -> tuple[list[Operation], list[Operation]]:
+_ByScope = dict[str, dict[str, Operation]]
+
+
+def _reopened(operations: list[Operation], cause: str) -> tuple[list[Operation], list[Operation]]:
     """The successor's: what ended the task, and what that cut short, is to be done afresh.
 
-    Also returns those that had an effect after the error, which a successor cannot take back.
+    Also returns those that may have had an effect after the error, which it cannot take back.
     """
-    by_scope: defaultdict[str, dict[str, Operation]] = defaultdict(dict)
+    by_scope: _ByScope = defaultdict(dict)
     for each in operations:
         by_scope[each.scope][each.key] = each
-    top = sorted(by_scope[""].values(), key=lambda each: each.settled_order)
-    fatal = _fatal(top)
-    end = min((each.settled_order for each in fatal if each.settled_order), default=_NEVER)
-    ended_at = min((each.settled_at for each in fatal if each.settled_at), default=_NEVER)
-    afresh, clean_up = _aftermath(top, fatal, end)
     orders = {each: each.settled_order for each in operations if each.settled_order}
-    # The next try of a step would take no notice of a child that the last one cancelled.
     given_up = {each.key for each in operations if each.abandoned}
-    for each in operations:
-        is_cancelled_inside = each.state is State.CANCELLED and each.scope in given_up
-        if each.state is State.OPEN or (each.kind == children.KIND and is_cancelled_inside):
-            _reopen(each, by_scope)
-            afresh.discard(each)
+    under_way = [each for each in operations if each.state is State.OPEN]
+    top = _called(by_scope[""])
+    fatal = _fatal(top) or _untraced(top, cause)
+    ended_at = min((each.settled_at for each in fatal if each.settled_at), default=_NEVER)
     for each in top:
-        if each.opened_after >= end:
-            each.data[SKIPPED] = FREELY
         if each.kind == artifacts.KIND and each.settled_at >= ended_at:
             each.data.pop("closed", None)  # It may tell of the failure.
-        if each in afresh:
+    for each in operations:
+        # The next try of a step would take no notice of a child that the last one cancelled.
+        if each.kind == children.KIND and each.state is State.CANCELLED and each.scope in given_up:
             _reopen(each, by_scope)
-    late = _late_effects(orders, clean_up)
-    # The skill will come to those blocks again, and what they do is then to be done again. Not so
-    # for one that dealt with an error of the skill's own, which then failed over something else.
-    for each in clean_up:
-        if each.details[HANDLES] or HANDLES_OWN_FAILURE in each.details:
-            del each.details[HANDLES]
-            retire(each)
+    late = _rewind(top, fatal, by_scope)
+    for each in under_way:
+        # The failure may have been cancelling it, and have got as far as its inside.
+        late |= _rewind(_called(by_scope[each.key]), set(), by_scope)
+        _reopen(each, by_scope)
+    tried_again = given_up & {each.key for each in operations if each.state is State.OPEN}
+    inside = [each for each in operations if each.scope in tried_again]
+    # Nothing shows which of the errors inside a step it failed with.
+    late |= {each for each in inside if HANDLES in each.details}
+    forgotten = {each for each in orders if each.state is State.OPEN}
+    forgotten |= fatal | set(filter(_is_fired_timeout, inside))
+    late |= _effects_after({each: orders[each] for each in forgotten & orders.keys()}, by_scope)
     for each in operations:
         each.details.pop(HANDLES_OWN_FAILURE, None)
         each.details.pop("fatal", None)
         # Cancelling the failed task's children is still its own business.
         each.owed, each.size = False, 0
-    return [each for each in operations if not (each.kind == DEADLINE and each in fatal)], late
+    kept = [each for each in operations if not (each.kind == DEADLINE and each in fatal)]
+    return kept, sorted((e for e in late if e.kind in _HAVE_EFFECTS), key=lambda e: e.opened_at)
 
 
-def _late_effects(orders: dict[Operation, int], clean_up: set[Operation]) -> list[Operation]:
-    """Those that followed an outcome which has been reopened. `orders` are from before that."""
+def _called(scope: dict[str, Operation]) -> list[Operation]:
+    """In the order of their outcomes. A skipped record had no part in this failure."""
+    called = (each for each in scope.values() if SKIPPED not in each.data)
+    return sorted(called, key=lambda each: each.settled_order)
+
+
+def _rewind(calls: list[Operation], fatal: set[Operation], by_scope: _ByScope) -> set[Operation]:
+    """Take one scope back to before the failure. Returns what may have been clean-up after it."""
+    end, cancelled = _first_order(fatal), set(_cancelled(calls, fatal))
+    # Unless the task's error leads to an operation, nothing shows when the failure began. One in a
+    # cancelled branch's `finally` block comes after what cancelled that.
+    is_traced = any("fatal" in each.details for each in fatal - _handlers_of(cancelled, calls))
+    since = end if is_traced else 0
+    own = {e for e in calls if e.details.get(HANDLES) == [] and e.opened_after >= since}
+    suspects = fatal | own | {each for each in cancelled if each.settled_order > since}
+    ordinary = set(calls) - own - _handlers_of(suspects, calls)
+    if not is_traced:
+        # On its way out, an error may let other branches begin calls, but hardly finish them.
+        since = min(end, _acted_on(each for each in ordinary if each.state is State.DONE))
+    acted_on = max(end, _acted_on(ordinary))
+    afresh = fatal | {each for each in cancelled if each.settled_order > since}
+    afresh |= {each for each in calls if each.abandoned and each.settled_order > acted_on}
+    sure = {each for each in own if HANDLES_OWN_FAILURE in each.details}
+    # The skill may have gone on from this error of its own, and then failed over something else.
+    unsure = sure | {each for each in own if (each.settled_order or _NEVER) > since}
+    unsure |= _handlers_of(afresh | unsure, calls)
+    # From here on the successor may take another path, so it need not make the same calls.
+    end = _first_order(fatal | unsure)
+    for each in calls:
+        if each in afresh and each.state is not State.OPEN:
+            _reopen(each, by_scope)
+        # A timeout is replayed if the call that it was around is.
+        call = by_scope[each.scope].get(each.data.get("around", ""), each)
+        if call in unsure or call.opened_after >= (since if call.state is State.OPEN else end):
+            each.data[SKIPPED] = FREELY
+    # The skill will come to those blocks again, and what they do is then to be done again.
+    for each in sure | _handlers_of(afresh | sure, calls):
+        retire(each)
+    return unsure
+
+
+def _effects_after(orders: dict[Operation, int], by_scope: _ByScope) -> set[Operation]:
+    """Those that followed one of these outcomes, in its scope."""
     ends: dict[str, int] = {}
     for each, order in orders.items():
-        if each.state is State.OPEN:
-            ends[each.scope] = min(order, ends.get(each.scope, _NEVER))
-    return [
+        ends[each.scope] = min(order, ends.get(each.scope, _NEVER))
+    return {
         each
-        for each in sorted(orders, key=lambda each: each.settled_at)
-        if each.kind in _HAVE_EFFECTS and each.state is State.DONE and not each.abandoned
-        if each in clean_up or each.opened_after >= ends.get(each.scope, _NEVER)
-    ]
+        for scope, end in ends.items()
+        for each in by_scope[scope].values()
+        if each.opened_after >= end and _had_effect(each, by_scope)
+    }
+
+
+def _had_effect(operation: Operation, by_scope: _ByScope) -> bool:
+    has_finished = operation.state is State.DONE and not operation.abandoned
+    inside = (_had_effect(each, by_scope) for each in by_scope.get(operation.key, {}).values())
+    return operation.kind in _HAVE_EFFECTS and (has_finished or any(inside))
+
+
+def _first_order(operations: Iterable[Operation]) -> int:
+    return min((each.settled_order for each in operations if each.settled_order), default=_NEVER)
+
+
+def _acted_on(operations: Iterable[Operation]) -> int:
+    """The order of the last outcome that one of these has followed."""
+    return max((each.opened_after for each in operations if each.kind != DEADLINE), default=0)
 
 
 def _is_fired_timeout(operation: Operation) -> bool:
@@ -279,61 +348,59 @@ def _is_fired_timeout(operation: Operation) -> bool:
 
 
 def _fatal(top: list[Operation]) -> set[Operation]:
-    """Those whose errors ended the task. For a cancelled one, also the timeout that did it."""
-    fatal, timeout = set(), None
-    for each in top:
-        if _is_fired_timeout(each):
-            timeout = each
-        elif each.details.get("fatal"):
+    """Those whose errors ended the task. For a cancelled one, also the timeouts that did it."""
+    fatal: set[Operation] = set()
+    timeouts: list[Operation] = []
+    for are_timeouts, run in groupby(top, _is_fired_timeout):
+        if are_timeouts:
+            timeouts = list(run)
+            continue
+        for each in filter(lambda each: each.details.get("fatal"), run):
             fatal.add(each)
-            if (
-                timeout
-                and each.state is State.CANCELLED
-                and timeout.settled_order > each.opened_after
-            ):
-                fatal.add(timeout)
+            if each.state is State.CANCELLED:
+                fatal |= {one for one in timeouts if one.settled_order > each.opened_after}
     return fatal
 
 
-def _aftermath(
-    top: list[Operation], fatal: set[Operation], end: int
-) -> tuple[set[Operation], set[Operation]]:
-    """What is to be done afresh, and what `except` and `finally` blocks did about its errors.
+def _untraced(top: list[Operation], cause: str) -> set[Operation]:
+    """Those that may have ended the task, though its error leads to none of them.
 
-    The first is the fatal ones, those that the failure cancelled, and failed ones after `end` that
-    no branch went on from.
+    It does not after a timeout around a task group, `wait`, a shield or a lock, nor if the skill
+    raises `Failed` once it has left the `except` block. No call followed them, but for clean-up.
     """
-    cancelled = set(_cancelled(top, fatal))
-    suspects = (fatal | {e for e in cancelled if e.settled_order > end}) if fatal else cancelled
-    own = {e for e in top if e.details.get(HANDLES) == [] and (not fatal or e.opened_after >= end)}
-    handlers = own | _handlers_of(suspects, top)
-    acted_on = max((each.opened_after for each in top if each not in handlers), default=0)
-    afresh = set(fatal)
-    for each in top:
-        signs = each in cancelled, each.abandoned and each.settled_order > acted_on
-        # A fault in the skill's own code has no `end`, so it takes both signs there.
-        if (any if each.settled_order > end else all)(signs):
-            afresh.add(each)
-    return afresh, _handlers_of(afresh, top) | {e for e in own if e.opened_after >= acted_on}
+    is_meant = cause == Failed.__name__
+    sign = HANDLES if is_meant or cause == TimeoutError.__name__ else HANDLES_OWN_FAILURE
+    acted_on = _acted_on(each for each in top if sign not in each.details)
+    timeouts = list(filter(_is_fired_timeout, top))
+    errors = [each for each in top if is_meant and each.state is State.DONE and each.abandoned]
+    found = {each for each in timeouts + errors if each.settled_order > acted_on}
+    return found or set(timeouts[-1:] if cause == TimeoutError.__name__ else ())
 
 
 def _cancelled(top: list[Operation], fatal: set[Operation]) -> Iterator[Operation]:
     """But for those cancelled by a timeout that the skill went on from."""
-    timed_out = False
+    timed_out = 0
     for each in top:
         if each.state is not State.CANCELLED:
-            timed_out = _is_fired_timeout(each) and each not in fatal
-        elif not timed_out:
+            timed_out = each.settled_order if _is_fired_timeout(each) and each not in fatal else 0
+        elif each.opened_after >= timed_out:
             yield each
 
 
 def _handlers_of(failed: set[Operation], top: list[Operation]) -> set[Operation]:
-    keys = {each.key for each in failed}
-    return {each for each in top if not keys.isdisjoint(each.details.get(HANDLES, ()))}
+    """What blocks did about these ones' errors, and about the errors of that in turn."""
+    keys, handlers = {each.key for each in failed}, set()
+    for each in sorted(top, key=lambda each: each.opened_after):
+        if not keys.isdisjoint(each.details.get(HANDLES, ())):
+            keys.add(each.key)
+            handlers.add(each)
+    return handlers
 
 
-def _reopen(operation: Operation, by_scope: dict[str, dict[str, Operation]]) -> None:
+def _reopen(operation: Operation, by_scope: _ByScope) -> None:
     if operation.kind == children.KIND:
+        # The task that this one resumed may have been the one to cancel it.
+        operation.owed |= "child" in operation.data and "child state" not in operation.details
         children.reopen(operation)
     elif steps.has_finished(operation):
         operation.state = State.DONE

@@ -8,7 +8,7 @@ from ..api.step import Policy, name_of, policy_of
 from ..runtime import errors, format1
 from ..runtime.durable import DurableExecution
 from ..runtime.invocation import Activity, Invocation
-from ..runtime.records import FREELY, SKIPPED, retire
+from ..runtime.records import DEADLINE, FREELY, SKIPPED, retire
 from ..runtime.values import Codec, digest, digest_arguments, dump_arguments, without_partials
 from ..store.payloads import Operation, OperationState
 from ..telemetry import tracing
@@ -182,7 +182,7 @@ def reopen_inside(
         elif inner.kind == KIND and inner.abandoned and not had_effect:
             yield from reopen_inside(by_scope, inner)
             inner.reopen()
-        elif inner.abandoned or inner.kind == timers.TIMEOUT:
+        elif inner.abandoned or inner.kind in (timers.TIMEOUT, DEADLINE):
             retire(inner)
         inner.data.pop("closed", None)
         inner.data[SKIPPED] = FREELY

@@ -13,11 +13,12 @@ SKIPPED = "skipped"
 """In an operation's data: a run need not call for it. If one does, the record still stands."""
 BY_NAME, FREELY = "by name", "freely"
 """Its values: whether a new call of the same name is still taken for a replay gone wrong."""
+_RETIRED = "retired"
 
 
 def retire(operation: Operation) -> None:
     """It stays on record, so its key stays taken. No call will match it, and none needs to."""
-    operation.arguments = "retired"
+    operation.arguments = _RETIRED
     operation.data[SKIPPED] = FREELY
 
 
@@ -115,7 +116,7 @@ class Records:
         return fired
 
     def deadlines_around(self, operation: Operation) -> list[Operation]:
-        fired = (each for each in self.by_key.values() if each.kind == DEADLINE)
+        fired = (e for e in self.by_key.values() if e.kind == DEADLINE and e.arguments != _RETIRED)
         return sorted(
             (each for each in fired if each.data.get("around") == operation.key), key=_order
         )

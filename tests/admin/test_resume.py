@@ -589,14 +589,15 @@ async def test_a_step_that_finished_just_as_it_was_cancelled_is_kept(
 
 
 @also_replayed
-@pytest.mark.parametrize("durable_timeout", [False, True])
+@pytest.mark.parametrize(("durable_timeout", "quotes"), [(False, 0), (False, 1), (True, 1)])
 async def test_a_timeout_that_another_branch_went_on_from_is_replayed(
-    agent, world, gates, replica, resume, durable_timeout
+    agent, world, gates, replica, resume, durable_timeout, quotes
 ):
     @agent.skill(durable=True)
     async def work(run):
         async def pay():
-            await run.step("quote", world.call, "quote")
+            if quotes:  # The card is then tried only after the shipping has failed.
+                await run.step("quote", world.call, "quote")
             try:
                 async with (run.timeout if durable_timeout else asyncio.timeout)(TIMEOUT):
                     return await run.step("card", gates.through, "card")
@@ -939,3 +940,150 @@ async def test_one_task_that_cannot_be_resumed_does_not_hold_up_its_group(
     resumed, left = await operator("resume", unpaid.id, "--alike")
     await result(wire, pb.Task(id=resumed["new_task_id"]))
     assert (left["task_id"], "its failure undoes" in left["error"]) == (paid.id, True)
+
+
+@pytest.mark.parametrize("around", ["group", "wait", "shield", "shield in a step"])
+async def test_a_timeout_whose_error_leads_to_no_step_starts_over(
+    agent, gates, replica, resume, around
+):
+    @agent.skill(durable=True)
+    async def work(run):
+        async def timed():
+            await run.step("first", str)
+            async with asyncio.timeout(TIMEOUT), asyncio.TaskGroup() as group:
+                start = group.create_task if around == "group" else asyncio.create_task
+                slow = start(run.step("slow", gates.through, "slow"))
+                if around != "group":
+                    await (asyncio.wait([slow]) if around == "wait" else asyncio.shield(slow))
+            return slow.result()
+
+        async def until_it_has_finished():
+            try:
+                return await timed()
+            except TimeoutError:
+                gates.open_all()
+                await run.step("later", gates.has)
+                raise
+
+        return await (run.step("outer", until_it_has_finished) if "step" in around else timed())
+
+    wire = await replica()
+    task = await wire.send(wait=False)
+    await gates.has("slow")
+    wire.skip()
+    task = await failed(wire, task)
+    gates.open_all()
+    assert await result(wire, await resume(task, *[SKIP] * ("step" in around))) == "slow"
+
+
+async def test_errors_that_the_skill_fails_over_after_catching_them_are_tried_again(
+    agent, world, replica, resume
+):
+    @agent.skill(durable=True)
+    async def work(run):
+        steps = [run.step("ship", world.call, name) for name in "abc"]
+        shipped = await asyncio.gather(*steps, return_exceptions=True)
+        if not all(isinstance(each, str) for each in shipped):
+            raise Failed("Some were not shipped")
+        return "".join(shipped)
+
+    world.broken = {"a", "c"}
+    wire = await replica()
+    task = await failed(wire, await wire.send())
+    world.broken = set()
+    assert await result(wire, await resume(task)) == "abc"
+    assert world.calls == {"a": 2, "b": 1, "c": 2}
+
+
+@pytest.mark.parametrize("how", ["inside a step", "beside a branch", "cut off"])
+async def test_it_refuses_after_a_refund_that_is_easy_to_miss(
+    agent, world, gates, replica, resume, how
+):
+    async def order(run, refund):
+        await run.step("charge", world.call, "charge")
+        try:
+            raise KeyError
+        except KeyError:
+            await refund()
+            raise
+
+    @agent.skill(durable=True)
+    async def work(run):
+        async def refund():
+            await run.step("refund", gates.through, "refund")
+
+        async def open_gate():
+            gates.open_all()
+
+        async def beside():
+            await run.step("wait", gates.has, "refund")
+            await run.step("open", open_gate)
+            await run.sleep("1h")
+
+        async def shipping():
+            try:
+                await run.step("ship", world.call, "ship")
+            except ConnectionError:
+                refunding = asyncio.create_task(refund())
+                await gates.has("refund")
+                refunding.cancel()
+                raise
+
+        if how == "inside a step":
+            gates.open_all()
+            await run.step("order", order, run, refund)
+        else:
+            await (shipping() if how == "cut off" else asyncio.gather(order(run, refund), beside()))
+
+    world.broken = {"ship"}
+    wire = await replica()
+    with pytest.raises(SetupError, match="ran step 'refund' after its error"):
+        await resume(await failed(wire, await wire.send()))
+
+
+async def test_a_call_that_a_fault_in_the_skill_made_room_for_is_not_waited_for(
+    agent, world, replica, resume
+):
+    @agent.skill(durable=True)
+    async def work(run):
+        async def one(name):
+            async with room:
+                await run.step("fetch", world.call, name)
+                if world.broken:
+                    raise KeyError
+                return await run.step("save", str.upper, name)
+
+        room = asyncio.Semaphore(1)
+        return "".join(await asyncio.gather(one("a"), one("b")))
+
+    world.broken = {"the skill"}
+    wire = await replica(hold_for=0.001)
+    task = await failed(wire, await wire.send())
+    world.broken = set()
+    assert await result(wire, await resume(task)) == "AB"
+
+
+async def test_a_finally_block_that_failed_too_does_not_hide_the_failure(
+    agent, world, gates, replica, resume
+):
+    @agent.skill(durable=True)
+    async def work(run):
+        async def closing():
+            try:
+                return await run.step("slow", gates.through, "slow")
+            finally:
+                await run.step("close", lambda: 1 / (not world.broken))
+
+        async with asyncio.TaskGroup() as group:
+            slow = group.create_task(closing())
+            await run.step("wait", gates.has, "slow")
+            if world.broken:
+                raise KeyError
+        return slow.result()
+
+    world.broken = {"the skill"}
+    wire = await replica(hold_for=0.001)
+    task = await failed(wire, await wire.send())
+    world.broken = set()
+    gates.open_all()
+    assert await result(wire, await resume(task, SKIP)) == "slow"
