@@ -105,6 +105,15 @@ class Shop:
             return await run.step("pay", bank, run.text)
 
         @agent.skill(durable=True)
+        async def settle(run: Run) -> str:
+            """Pay, and send word if that fails."""
+            try:
+                return await run.step("pay", bank, run.text)
+            except ConnectionError:
+                await run.step(f"tell {run.text}", self._work, "tell", None)
+                raise
+
+        @agent.skill(durable=True)
         async def quote(run: Run) -> str:
             """Quote a price, and ask whether it will do."""
             await run.step("price", self._work, "price", self.price)
@@ -195,9 +204,9 @@ def pages_of(scene):
     return dict.fromkeys(plain, False) | dict.fromkeys(showing, True)
 
 
-async def fail(client, text):
+async def fail(client, text, skill="pay"):
     with pytest.raises(TaskFailed) as failure:
-        await client.send(text, skill="pay")
+        await client.send(text, skill=skill)
     return failure.value.task
 
 

@@ -166,6 +166,27 @@ async def test_a_failed_task_and_a_held_one_are_resumed(page, server, shop, orde
     await expect(page.locator("tbody tr")).to_have_count(2)
 
 
+async def test_a_task_that_ran_a_step_after_its_error_is_resumed_past_a_warning(
+    page, server, shop, orders
+):
+    failed = await fail(orders, "Ann", "settle")
+    shop.bank_is_up = True
+    await log_in(page, f"{server.console_url}tasks/{failed.id}")
+    await confirm(page, "Resume")
+    await page.get_by_role("link", name="its timeline").click()
+    await expect(state_of(page)).to_have_text("Failed")
+
+    await confirm(page, "Resume")
+    warning = "ran step 'tell Ann' after its error, which may have reversed earlier work"
+    await expect(page.get_by_role("alert")).to_contain_text(warning)
+    await press(page, "Resume anyway")
+    await expect(page.get_by_role("dialog")).to_contain_text(warning)
+    assert shop.calls["bank"] == 1
+    await press(page.get_by_role("dialog"), "Resume anyway")
+    await expect(state_of(page)).to_have_text("Completed")
+    assert (shop.calls["bank"], shop.calls["tell"]) == (2, 1)
+
+
 async def test_markup_stays_inert_and_every_page_fits_a_phone(page, server, shop):
     scene = await fill(shop, server, MARKUP, MARKED)
     await page.set_viewport_size({"width": 360, "height": 700})

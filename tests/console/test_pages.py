@@ -152,6 +152,16 @@ async def test_groups_of_dead_letters_are_mended(olga, shop, server, orders, aud
     assert "No dead letters" in (await olga.get("dead-letters")).html
 
 
+async def test_only_the_refusal_that_can_be_overruled_offers_that(olga, orders, audited):
+    task = f"tasks/{(await fail(orders, MARKUP, 'settle')).id}"
+    page = await olga.post(f"{task}/resume")
+    assert (page.status, "Resume anyway" in page.html, MARKUP in page.html) == (409, True, False)
+    assert (await olga.post(f"{task}/resume-skipping-records")).status == 200
+    page = await olga.post(f"{task}/resume")
+    assert (page.status, "Resume anyway" in page.html) == (409, False)
+    assert [line["outcome"] for line in await audited("ResumeSkippingRecords")] == ["OK"]
+
+
 refunds = []
 
 

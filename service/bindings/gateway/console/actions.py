@@ -65,7 +65,14 @@ class Actions:
             task_ids = await _named(_GROUPS, group)(self._store, letter)
             done, left = await _finish(self._act_on_all(name, visit.call, task_ids))
             return see_other(visit.url("dead-letters", done=name, tasks=done, left=left))
-        going_on = await _finish(self._act(name, visit.call, task_id))
+        try:
+            going_on = await _finish(self._act(name, visit.call, task_id))
+        except _DoesNotFit as error:
+            if not isinstance(error.__cause__, resume.RanAfterError):
+                raise
+            page = visit.page("ran_after_error.html", refusal=error.__cause__)
+            page.set_status(error.http_status)
+            return page
         return see_other(visit.url("tasks", going_on or task_id, done=name))
 
     async def _act_on_all(self, name: str, call: Call, task_ids: list[str]) -> tuple[int, int]:
@@ -95,7 +102,7 @@ class Actions:
         except SetupError as misfit:
             error = _DoesNotFit(str(misfit))
             self._audit.note(method, call, error.reason, error)
-            raise error from None
+            raise error from misfit
         except Exception as fault:
             kind = type(fault) if isinstance(fault, A2AError) else InternalError
             self._audit.note(method, call, kind.reason)
