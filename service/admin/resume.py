@@ -253,6 +253,10 @@ def _reopened(operations: list[Operation], cause: str) -> tuple[list[Operation],
         if each.kind == children.KIND and each.state is State.CANCELLED and each.scope in given_up:
             _reopen(each, by_scope)
     late = _rewind(top, fatal, by_scope)
+    # Only an exception's name has no space: a task that was held has raised none.
+    if cause and " " not in cause and not fatal:
+        for each in _last_begun(top):
+            each.data[SKIPPED] = FREELY
     for each in under_way:
         # The failure may have been cancelling it, and have got as far as its inside.
         late |= _rewind(_called(by_scope[each.key]), set(), by_scope)
@@ -281,9 +285,34 @@ def _called(scope: dict[str, Operation]) -> list[Operation]:
 
 def _rewind(calls: list[Operation], fatal: set[Operation], by_scope: _ByScope) -> set[Operation]:
     """Take one scope back to before the failure. Returns what may have been clean-up after it."""
+    afresh, clean_up, unsure = _aftermath(calls, fatal)
+    end = _first_order(fatal | unsure)
+    for each in calls:
+        if each in afresh and each.state is not State.OPEN:
+            _reopen(each, by_scope)
+        # A timeout is replayed if the call that it was around is.
+        if each.opened_after >= end and "around" in each.data:
+            each.opened_after = by_scope[each.scope].get(each.data["around"], each).opened_after
+        # From here on the successor may take another path, so it need not make the same calls.
+        if each in unsure or each.opened_after >= end:
+            each.data[SKIPPED] = FREELY
+    # The skill will come to those blocks again, and what they do is then to be done again.
+    for each in clean_up:
+        retire(each)
+    return unsure
+
+
+def _aftermath(
+    calls: list[Operation], fatal: set[Operation]
+) -> tuple[set[Operation], set[Operation], set[Operation]]:
+    """What is to be done afresh, what was clean-up after its errors, and all that may have been.
+
+    The first is the fatal ones, those that the failure cancelled, and failed ones after it that
+    no branch went on from.
+    """
     end, cancelled = _first_order(fatal), set(_cancelled(calls, fatal))
-    # Unless the task's error leads to an operation, nothing shows when the failure began. One in a
-    # cancelled branch's `finally` block comes after what cancelled that.
+    # Only an operation's error shows when the failure began, and not one from the `finally` block
+    # of a branch that it had cancelled.
     is_traced = any("fatal" in each.details for each in fatal - _handlers_of(cancelled, calls))
     since = end if is_traced else 0
     own = {e for e in calls if e.details.get(HANDLES) == [] and e.opened_after >= since}
@@ -297,21 +326,16 @@ def _rewind(calls: list[Operation], fatal: set[Operation], by_scope: _ByScope) -
     afresh |= {each for each in calls if each.abandoned and each.settled_order > acted_on}
     sure = {each for each in own if HANDLES_OWN_FAILURE in each.details}
     # The skill may have gone on from this error of its own, and then failed over something else.
-    unsure = sure | {each for each in own if (each.settled_order or _NEVER) > since}
-    unsure |= _handlers_of(afresh | unsure, calls)
-    # From here on the successor may take another path, so it need not make the same calls.
-    end = _first_order(fatal | unsure)
-    for each in calls:
-        if each in afresh and each.state is not State.OPEN:
-            _reopen(each, by_scope)
-        # A timeout is replayed if the call that it was around is.
-        call = by_scope[each.scope].get(each.data.get("around", ""), each)
-        if call in unsure or call.opened_after >= (since if call.state is State.OPEN else end):
-            each.data[SKIPPED] = FREELY
-    # The skill will come to those blocks again, and what they do is then to be done again.
-    for each in sure | _handlers_of(afresh | sure, calls):
-        retire(each)
-    return unsure
+    maybe = sure | {each for each in own if (each.settled_order or _NEVER) > since}
+    clean_up = sure | _handlers_of(afresh | sure, calls)
+    return afresh, clean_up, maybe | _handlers_of(afresh | maybe, calls)
+
+
+def _last_begun(top: list[Operation]) -> list[Operation]:
+    """An error of the skill's own may have made way for these, as by releasing a lock."""
+    finished = (each for each in top if each.state is State.DONE and HANDLES not in each.details)
+    last = max((each.settled_at for each in finished), default=0)
+    return [each for each in top if each.state is State.OPEN and each.opened_at >= last]
 
 
 def _effects_after(orders: dict[Operation, int], by_scope: _ByScope) -> set[Operation]:

@@ -1087,3 +1087,21 @@ async def test_a_finally_block_that_failed_too_does_not_hide_the_failure(
     world.broken = set()
     gates.open_all()
     assert await result(wire, await resume(task, SKIP)) == "slow"
+
+
+async def test_a_step_that_was_cut_off_does_not_get_a_new_key_with_new_arguments(
+    agent, gates, boot, resume
+):
+    order = "old"
+
+    @agent.skill(durable=True)
+    async def work(run):
+        return await run.step("charge", gates.through, order)
+
+    task = await (await boot()).send(wait=False)
+    await gates.has("old")
+    order = "new"
+    gates.open("new")
+    wire = await boot(hold_for=0.001)
+    await failed(wire, await resume(await failed(wire, task)))
+    assert gates.entered == ["old"]

@@ -60,7 +60,7 @@ async def see_through(wire, server, case, number):
 def followed_a_bug(case, operation):
     """Such a call may rest on the bug, which no record shows. The successor may then be held."""
     has_finished = operation.state is OperationState.DONE and HANDLES not in operation.details
-    return has_finished and operation.opened_at >= case.first_bug_at
+    return has_finished and max(operation.opened_at, operation.settled_at - 1) >= case.first_bug_at
 
 
 def check(case, effect, task):
