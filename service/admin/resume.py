@@ -35,7 +35,14 @@ from ..store.contract import (
     TaskRow,
     WriteResult,
 )
-from ..store.payloads import HANDLES, HANDLES_OWN_FAILURE, Operation, Privacy
+from ..store.payloads import (
+    BESIDE_OWN_FAILURE,
+    CANCELLED_AFTER,
+    HANDLES,
+    HANDLES_OWN_FAILURE,
+    Operation,
+    Privacy,
+)
 from ..store.payloads import OperationState as State
 from ..tasks import headers, places
 from ..tasks.writer import TaskWriter
@@ -269,8 +276,8 @@ def _reopened(operations: list[Operation], cause: str) -> tuple[list[Operation],
     forgotten |= fatal | set(filter(_is_fired_timeout, inside))
     late |= _effects_after({each: orders[each] for each in forgotten & orders.keys()}, by_scope)
     for each in operations:
-        each.details.pop(HANDLES_OWN_FAILURE, None)
-        each.details.pop("fatal", None)
+        for sign in ("fatal", BESIDE_OWN_FAILURE, HANDLES_OWN_FAILURE):
+            each.details.pop(sign, None)
         # Cancelling the failed task's children is still its own business.
         each.owed, each.size = False, 0
     kept = [each for each in operations if not (each.kind == DEADLINE and each in fatal)]
@@ -312,8 +319,9 @@ def _aftermath(
     """
     end, cancelled = _first_order(fatal), set(_cancelled(calls, fatal))
     # Only an operation's error shows when the failure began, and not one from the `finally` block
-    # of a branch that it had cancelled.
-    is_traced = any("fatal" in each.details for each in fatal - _handlers_of(cancelled, calls))
+    # of a branch that it had cancelled, or one that an error of the skill's own may have preceded.
+    signs = (each.details for each in fatal - _handlers_of(cancelled, calls))
+    is_traced = any("fatal" in each and BESIDE_OWN_FAILURE not in each for each in signs)
     since = end if is_traced else 0
     own = {e for e in calls if e.details.get(HANDLES) == [] and e.opened_after >= since}
     suspects = fatal | own | {each for each in cancelled if each.settled_order > since}
@@ -373,17 +381,20 @@ def _is_fired_timeout(operation: Operation) -> bool:
 
 def _fatal(top: list[Operation]) -> set[Operation]:
     """Those whose errors ended the task. For a cancelled one, also the timeouts that did it."""
-    fatal: set[Operation] = set()
-    timeouts: list[Operation] = []
-    for are_timeouts, run in groupby(top, _is_fired_timeout):
+    fatal = {each for each in top if each.details.get("fatal")}
+    cancelled = [each for each in fatal if each.state is State.CANCELLED]
+    return fatal.union(*(_timeouts_behind(each, top) for each in cancelled))
+
+
+def _timeouts_behind(cancelled: Operation, top: list[Operation]) -> list[Operation]:
+    """The last that fired before its cancel, and those that fired while it was stopping."""
+    cancel = cancelled.details.get(CANCELLED_AFTER, cancelled.settled_order)
+    during = (e for e in top if cancelled.opened_after < e.settled_order < cancelled.settled_order)
+    found: list[Operation] = []
+    for are_timeouts, (*run,) in groupby(during, _is_fired_timeout):
         if are_timeouts:
-            timeouts = list(run)
-            continue
-        for each in filter(lambda each: each.details.get("fatal"), run):
-            fatal.add(each)
-            if each.state is State.CANCELLED:
-                fatal |= {one for one in timeouts if one.settled_order > each.opened_after}
-    return fatal
+            found = run if run[0].settled_order <= cancel else found + run
+    return found
 
 
 def _untraced(top: list[Operation], cause: str) -> set[Operation]:

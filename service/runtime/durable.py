@@ -227,8 +227,11 @@ class DurableExecution(SkillExecution):
             top = self.journal.recorded[""].values()
             acted_on = max((each.opened_after for each in top), default=0)
             with suppress(RecursionError):  # An operation's error is too deep to record.
-                for operation in set(operations_behind(error, acted_on)):
+                behind = set(operations_behind(error, acted_on))
+                for operation in filter(None, behind):
                     operation.details["fatal"] = True
+                    if None in behind:
+                        operation.details[payloads.BESIDE_OWN_FAILURE] = True
                     self.save(operation)
                 causes = set(map(id, exceptions.with_causes(error)))
                 for operation, handled in self.journal.own_errors.items():

@@ -27,7 +27,7 @@ from typing import Any, NoReturn, Protocol
 from a2ad.core.ids import now_ms
 
 from ..api.outcomes import AuthRequired, InputRequired, TurnEnd
-from ..store.payloads import HANDLES, Operation
+from ..store.payloads import CANCELLED_AFTER, HANDLES, Operation
 from ..store.payloads import OperationState as State
 from ..tasks.writer import TaskWriter
 from ..telemetry import exceptions
@@ -296,7 +296,7 @@ class Scope:
         if invocation.branch:
             invocation.branch.note_call(operation.key)
             if (error := invocation.branch.handled_error()) is not None:
-                operation.details[HANDLES] = [e.key for e in operations_behind(error)]
+                operation.details[HANDLES] = [e.key for e in operations_behind(error) if e]
                 if not (operation.details[HANDLES] or self.parent):
                     self.journal.own_errors[operation] = error
         is_opening = invocation.is_new or SKIPPED in operation.data
@@ -353,6 +353,7 @@ class Scope:
     def _cancel(self, invocation: Invocation) -> None:
         operation, was_handed_over = invocation.operation, invocation.is_handed_over
         invocation.cancelled = True
+        operation.details[CANCELLED_AFTER] = self._outcomes.handed
         self._add(invocation)
         if invocation in self._unstarted:
             place = self._unstarted.index(invocation)
@@ -668,8 +669,10 @@ class Scope:
 _RAISERS = {Invocation.fail_with.__code__: "self", Scope.wait.__code__: "invocation"}
 
 
-def operations_behind(error: BaseException, acted_on: float = math.inf) -> Iterator[Operation]:
-    """Those whose errors, or cancellations, have led to this exception.
+def operations_behind(
+    error: BaseException, acted_on: float = math.inf
+) -> Iterator[Operation | None]:
+    """Those whose errors, or cancellations, have led to this exception. None is the skill itself.
 
     An error that was only being handled meanwhile counts if the skill then chose to fail, or has
     made no call since: `acted_on` is the last outcome that a call has followed.
@@ -683,8 +686,7 @@ def operations_behind(error: BaseException, acted_on: float = math.inf) -> Itera
         for frame, _ in traceback.walk_tb(exceptions.field(error, "__traceback__")):
             if name := _RAISERS.get(frame.f_code):
                 operation = frame.f_locals[name].operation
-                if is_sure or operation.settled_order > acted_on:
-                    yield operation
+                yield operation if is_sure or operation.settled_order > acted_on else None
                 break
         else:
             if members := exceptions.members_of(error):
@@ -693,6 +695,8 @@ def operations_behind(error: BaseException, acted_on: float = math.inf) -> Itera
                 waiting.append((cause, is_sure))
             elif (context := exceptions.field(error, "__context__")) is not None:
                 waiting.append((context, is_sure and issubclass(type(error), TurnEnd)))
+            else:
+                yield None
 
 
 def _starting_order(invocation: Invocation) -> tuple[int, float]:

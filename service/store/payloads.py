@@ -154,6 +154,10 @@ HANDLES = "handles"
 those whose errors were being handled. There are none if the error was the skill's own."""
 HANDLES_OWN_FAILURE = "handles own failure"
 """Beside that: the skill's own error is what the task failed with, or else a cancellation."""
+BESIDE_OWN_FAILURE = "beside own failure"
+"""In the details of an operation whose error ended the task: so did one of the skill's own."""
+CANCELLED_AFTER = "cancelled after"
+"""In the details of a cancelled operation: the order of the last outcome before the cancel."""
 
 
 class OperationState(IntEnum):

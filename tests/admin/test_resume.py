@@ -1089,6 +1089,71 @@ async def test_a_finally_block_that_failed_too_does_not_hide_the_failure(
     assert await result(wire, await resume(task, SKIP)) == "slow"
 
 
+async def test_a_timeout_starts_over_though_another_fired_while_its_step_was_stopping(
+    agent, world, gates, replica, resume
+):
+    stopping = asyncio.Event()
+
+    async def slow():
+        try:
+            return await gates.through("slow")
+        finally:
+            stopping.set()
+            await gates.through("stop")
+
+    @agent.skill(durable=True)
+    async def work(run):
+        async def beside():
+            await run.step("wait", stopping.wait)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.001):
+                    await run.sleep("1d")
+            gates.open_all()
+
+        timed = asyncio.wait_for(run.step("slow", slow), TIMEOUT)
+        return (await asyncio.gather(timed, beside()))[0]
+
+    wire = await replica()
+    task = await wire.send(wait=False)
+    await gates.has("slow")
+    wire.skip()
+    assert await result(wire, await resume(await failed(wire, task))) == "slow"
+
+
+async def test_a_fault_in_the_skill_is_not_hidden_by_a_step_that_failed_after_it(
+    agent, world, gates, replica, resume
+):
+    async def ship():
+        if world.broken:
+            await gates.has("closing")
+        return await world.call("ship")
+
+    @agent.skill(durable=True)
+    async def work(run):
+        async def closing():
+            try:
+                return await run.step("slow", gates.through, "slow")
+            finally:
+                await run.step("close", gates.through, "closing")
+
+        async with asyncio.TaskGroup() as outer:
+            shipped = outer.create_task(run.step("ship", ship))
+            shipped.add_done_callback(lambda _: gates.open("closing"))
+            async with asyncio.TaskGroup() as inner:
+                slow = inner.create_task(closing())
+                await run.step("wait", gates.has, "slow")
+                if world.broken:
+                    raise KeyError
+        return f"{slow.result()} {shipped.result()}"
+
+    world.broken = {"ship"}
+    wire = await replica(hold_for=0.001)
+    task = await failed(wire, await wire.send())
+    world.broken = set()
+    gates.open_all()
+    assert await result(wire, await resume(task, SKIP)) == "slow ship"
+
+
 async def test_a_step_that_was_cut_off_does_not_get_a_new_key_with_new_arguments(
     agent, gates, boot, resume
 ):
