@@ -503,9 +503,11 @@ def _edit(owner: Any, edits: dict[str, Any]) -> None:
 def _class_named(name: str) -> Any:
     module, _, qualified_name = name.partition(":")
     importlib.import_module(module)  # A tool that does not run again may have imported it.
-    if (kind := loaded_class(module, qualified_name, object)) is None:
-        raise LookupError(f"there is no class {name}")
-    return kind
+    # Pydantic makes `Page[int]` on first use, which may be in such a tool. `Page` has its fields.
+    for candidate in (qualified_name, qualified_name.partition("[")[0]):
+        if (kind := loaded_class(module, candidate, object)) is not None:
+            return kind
+    raise LookupError(f"there is no class {name}")
 
 
 class _Lost:

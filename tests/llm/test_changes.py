@@ -373,3 +373,10 @@ def test_a_field_that_a_deploy_adds_gets_its_default(is_model, monkeypatch):
     new = deploy(sizes=list, tags=list)
     apply(json.loads(text), again := [])
     assert again == [new(sizes=[1])]
+
+
+def test_a_generic_model_comes_back_in_a_process_that_has_not_filled_in_its_type():
+    *_, text = replayed(list, lambda items: items.append(Page[int](item=1)))
+    assert "Page[int]" in text
+    apply(json.loads(text.replace("Page[int]", "Page[float]")), again := [])
+    assert again == [Page[float](item=1)]
