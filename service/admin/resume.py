@@ -388,13 +388,20 @@ def _fatal(top: list[Operation]) -> set[Operation]:
 
 def _timeouts_behind(cancelled: Operation, top: list[Operation]) -> list[Operation]:
     """The last that fired before its cancel, and those that fired while it was stopping."""
-    cancel = cancelled.details.get(CANCELLED_AFTER, cancelled.settled_order)
+    cancel = _cancelled_after(cancelled)
     during = (e for e in top if cancelled.opened_after < e.settled_order < cancelled.settled_order)
     found: list[Operation] = []
     for are_timeouts, (*run,) in groupby(during, _is_fired_timeout):
         if are_timeouts:
             found = run if run[0].settled_order <= cancel else found + run
     return found
+
+
+def _cancelled_after(operation: Operation) -> int:
+    """The order of the outcome that its cancel followed, or else of its own."""
+    if operation.state is State.CANCELLED and CANCELLED_AFTER in operation.details:
+        return int(operation.details[CANCELLED_AFTER])
+    return operation.settled_order
 
 
 def _untraced(top: list[Operation], cause: str) -> set[Operation]:
@@ -415,7 +422,8 @@ def _untraced(top: list[Operation], cause: str) -> set[Operation]:
 def _cancelled(top: list[Operation], fatal: set[Operation]) -> Iterator[Operation]:
     """But for those cancelled by a timeout that the skill went on from."""
     timed_out = 0
-    for each in top:
+    # In the order of the cancels, since other outcomes may come while a call is stopping.
+    for each in sorted(top, key=_cancelled_after):
         if each.state is not State.CANCELLED:
             timed_out = each.settled_order if _is_fired_timeout(each) and each not in fatal else 0
         elif each.opened_after >= timed_out:

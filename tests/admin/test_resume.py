@@ -1120,6 +1120,52 @@ async def test_a_timeout_starts_over_though_another_fired_while_its_step_was_sto
     assert await result(wire, await resume(await failed(wire, task))) == "slow"
 
 
+async def test_a_step_that_the_failure_cancelled_runs_though_a_timeout_fired_as_it_stopped(
+    agent, world, gates, replica, resume
+):
+    stopping = asyncio.Event()
+
+    async def slow():
+        try:
+            return await gates.through("slow")
+        finally:
+            stopping.set()
+            await gates.through("stop")
+
+    async def ship():
+        if world.broken:
+            await gates.has("slow")
+        return await world.call("ship")
+
+    @agent.skill(durable=True)
+    async def work(run):
+        lock = asyncio.Lock()
+
+        async def both():
+            async with lock, asyncio.TaskGroup() as group:
+                tasks = [group.create_task(run.step(each.__name__, each)) for each in (slow, ship)]
+            return " ".join(each.result() for each in tasks)
+
+        async def next_in_line():
+            async with lock:
+                await run.sleep(0.001)
+
+        async def beside():
+            await run.step("wait", stopping.wait)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.001):
+                    await run.sleep("1d")
+            gates.open_all()
+
+        return (await asyncio.gather(both(), next_in_line(), beside()))[0]
+
+    world.broken = {"ship"}
+    wire = await replica(hold_for=0.001)
+    task = await failed(wire, await wire.send())
+    world.broken = set()
+    assert await result(wire, await resume(task, SKIP)) == "slow ship"
+
+
 async def test_a_fault_in_the_skill_is_not_hidden_by_a_step_that_failed_after_it(
     agent, world, gates, replica, resume
 ):
