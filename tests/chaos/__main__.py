@@ -13,7 +13,6 @@ from pathlib import Path
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 from tests.chaos.trial import run_trial
-from tests.support.postgres import Postgres
 
 
 def listed(counts):
@@ -37,9 +36,7 @@ def main():
     print(f"Seed {options.seed}: {options.tasks} tasks, {options.rounds} rounds", flush=True)
 
     folder = Path(tempfile.mkdtemp(prefix="a2ad-chaos-"))
-    with Postgres() as postgres:
-        report = asyncio.run(run_trial(postgres, folder, **vars(options)))
-        (folder / "postgres.log").write_text(postgres.log())
+    report = asyncio.run(run_trial(folder, **vars(options)))
     print(f"Faults: {listed(report.faults)}")
     print(f"Skills: {listed(report.skills)}")
     print(f"Tasks: {listed(report.states)}; {report.takeovers} taken from dead replicas")

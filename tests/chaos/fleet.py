@@ -35,11 +35,10 @@ _QUICK_RECONNECT = [("grpc.max_reconnect_backoff_ms", 500)]
 
 
 class Fleet:
-    def __init__(self, postgres, folder):
-        self.postgres = postgres
-        self.url = postgres.new_database()
+    """It has its own PostgreSQL, since a failover stops that for good. Logs go to `folder`."""
+
+    def __init__(self, folder):
         self._folder = folder
-        self._network = Proxy(postgres.port, largest=LARGEST_WRITE)
         self.ledger = Ledger(folder)
         self.receiver = Receiver()
         self.replicas = []
@@ -50,7 +49,10 @@ class Fleet:
 
     async def __aenter__(self):
         async with AsyncExitStack() as stack:
-            self._standbys = stack.enter_context(ExitStack())
+            self._databases = stack.enter_context(ExitStack())
+            self.postgres = await self._start_database()
+            self.url = self.postgres.new_database()
+            self._network = Proxy(self.postgres.port, largest=LARGEST_WRITE)
             await stack.enter_async_context(self.receiver)
             await stack.enter_async_context(self._network)
             store = self.url.replace(f":{self.postgres.port}/", f":{self._network.port}/")
@@ -87,6 +89,12 @@ class Fleet:
         ]
         dice.shuffle(faults)
         return faults
+
+    async def _start_database(self, **options):
+        server = await asyncio.to_thread(self._databases.enter_context, Postgres(**options))
+        log = self._folder / f"postgres-{server.port}.log"
+        self._databases.callback(lambda: log.write_text(server.log()))
+        return server
 
     async def _restart(self, replica, number):
         async with self._turns[replica]:
@@ -127,8 +135,7 @@ class Fleet:
     async def _fail_over(self):
         """To a synchronous standby, so that nothing may be lost."""
         async with self._turns["database"]:
-            old, new = self.postgres, Postgres(standby_of=self.url)
-            await asyncio.to_thread(self._standbys.enter_context, new)
+            old, new = self.postgres, await self._start_database(standby_of=self.url)
             await asyncio.to_thread(old.configure, synchronous_standby_names="*")
             await eventually(lambda: self.rows(_IS_SYNCHRONOUS))
             # Time for every session to hear of that. This commit follows all that did not wait.

@@ -35,10 +35,10 @@ class Report(NamedTuple):
     dead_letters: int
 
 
-async def run_trial(postgres, folder, *, seed, tasks, rounds, settle=60, fencing=True):
+async def run_trial(folder, *, seed, tasks, rounds, settle=60, fencing=True):
     """A round is one fault of each kind. `settle` is how long tasks get to end after the last."""
     dice = random.Random(seed)
-    async with Fleet(postgres, folder) as fleet:
+    async with Fleet(folder) as fleet:
         if not fencing:
             _remove_fencing(fleet)
         faults = [fault for _ in range(rounds) for fault in fleet.faults(dice)]
