@@ -113,8 +113,9 @@ class Postgres:
         password_file = self._folder / "password"
         password_file.write_text(self.password)
         password_file.chmod(0o644)
+        # Not SCRAM, whose slow hash would be a tenth of the server's work in short tests.
         self._run(
-            *("initdb", "-D", self._data, "-U", USER, "--auth=password", "--pwfile", password_file),
+            *("initdb", "-D", self._data, "-U", USER, "--auth=md5", "--pwfile", password_file),
             *("--no-sync", "--encoding=UTF8", "--no-locale"),
         )
 
