@@ -4,14 +4,20 @@ READY := .venv/ready
 # Stubs from this generator import on protobuf 5.29, 6 and 7; newer ones refuse anything below 7.
 GENERATOR := grpcio-tools==1.71.0 googleapis-common-protos==1.70.0
 
-.PHONY: run test lint format proto check-proto settings-page interop bench chaos clean
+.PHONY: run test test-postgres compiled lint format proto check-proto settings-page interop bench chaos clean
 
 run: $(READY)
 	$(BIN)/a2ad serve examples/writer.py
 
-test: $(READY)
+test: compiled
+	$(BIN)/pytest -q -n 5 -m 'not interop and not postgres'
+
+test-postgres: compiled
+	$(BIN)/pytest -q -n 5 -m postgres
+
+# The tests start many processes, each of which might otherwise compile the source anew.
+compiled: $(READY)
 	$(BIN)/python -m compileall -q cli client core generated service
-	$(BIN)/pytest -q -n 5
 
 lint: $(READY)
 	$(BIN)/ruff check .

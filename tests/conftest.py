@@ -44,10 +44,16 @@ gc.set_threshold(20_000)
 
 
 def pytest_itemcollected(item):
-    """Interop tests run others' code, whose warnings are shown but are not ours to fix."""
     if item.get_closest_marker("interop"):
+        # These run others' code, whose warnings are shown but are not ours to fix.
         ours = r"error::DeprecationWarning:(a2ad|tests)\."
         item.add_marker(pytest.mark.filterwarnings("default", ours))
+    elif "postgres" in _parameters_of(item) and item.path.parent.name != "store":
+        item.add_marker(pytest.mark.postgres)
+
+
+def _parameters_of(item):
+    return item.callspec.id.split("-") if hasattr(item, "callspec") else []
 
 
 def pytest_collection_finish():
