@@ -47,7 +47,7 @@ else:
         "Rejected": "service.api.outcomes",
         "Run": "service.api.run",
         "Server": "service.server",
-        "Settings": "service.settings.__init__",
+        "Settings": "service.settings",
         "connect": "client",
         "connect_blocking": "client",
         "outside_step": "service.api.step",
