@@ -17,8 +17,8 @@ log = logging.getLogger("a2ad.auth")
 def read_policy(settings: Settings, tenants: Collection[str], old: Policy | None) -> Policy:
     """Raises SetupError. `tenants` are those that are served."""
     first = file = settings.file
-    if first.path:
-        # Also at start-up: the file may have changed while the agents were loaded.
+    # Also at start-up: the file may have changed while the agents were loaded. A pipe is spent.
+    if first.path and not first.path.is_fifo():
         file = read_config(first.path, type(settings).model_fields, first.overridden)
         if changed := _needing_a_restart(first, file):
             log.warning("%s: a restart is needed for %s", file.path, ", ".join(changed))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 
 import aiohttp
@@ -195,6 +196,17 @@ async def test_a_token_with_no_scope_is_refused_by_default(
     assert (line["caller"], line["outcome"]) == (f"jwt:{issuer.url}#app", "PERMISSION_DENIED")
     wire.headers |= issuer.headers("app", scope="read")
     assert (await wire.send()).status.state == COMPLETED
+
+
+async def test_a_config_may_come_through_a_pipe(serve, dial, key_file, stack):
+    reading, writing = os.pipe()
+    stack.callback(os.close, reading)
+    os.write(writing, b'allow = ["key:alice"]')
+    os.close(writing)
+    server = await serve(office("lobby", []), config=f"/dev/fd/{reading}", api_keys=key_file(KEYS))
+    assert (await (await dial(server, headers=key("alice"))).list()).total_size == 0
+    with pytest.raises(PermissionDenied):
+        await (await dial(server, headers=key("bob"))).list()
 
 
 async def test_a_certificates_holder_can_be_granted_a_skills_scope(
