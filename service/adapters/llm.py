@@ -31,6 +31,7 @@ from ..api.step import Policy, has_policy, policy_of, runs_outside_step, with_po
 from ..runtime.artifacts import DurableArtifact
 from ..runtime.branches import Relay, part_of
 from ..runtime.durable import DurableExecution
+from ..runtime.threads import call_for_future
 from ..runtime.values import Codec, Unrecordable
 from ..store.payloads import Operation
 from .dependencies import Dependencies
@@ -248,7 +249,7 @@ class LLMRun:
         if not has_policy(function):
             if is_async(function):
                 return await function(*args, **kwargs)
-            result = await asyncio.to_thread(function, *args, **kwargs)
+            result = await asyncio.to_thread(call_for_future, function, args, kwargs)
             return await result if isinstance(result, Awaitable) else result
         own = policy_of(function)
         policy = replace(

@@ -21,6 +21,14 @@ log = logging.getLogger("a2ad.engine")
 _ABANDONED_PER_THREAD = 4
 
 
+def call_for_future(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """An asyncio future cannot carry StopIteration, and its waiter would wait for ever."""
+    try:
+        return function(*args, **kwargs)
+    except StopIteration as error:
+        raise RuntimeError(f"{function!r} raised StopIteration") from error
+
+
 class Threads:
     def __init__(self, count: int, purpose: str, *, agents: int = 1) -> None:
         self.room = Room(count, agents=agents)
@@ -94,14 +102,8 @@ class Thread:
         self._work: Future[Any] | None = None
 
     async def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        def work() -> Any:
-            try:
-                return function(*args, **kwargs)
-            except StopIteration as error:
-                # An asyncio future cannot carry this one, and its waiter would wait for ever.
-                raise RuntimeError(f"{function!r} raised StopIteration") from error
-
-        self._work = self._pool.submit(contextvars.copy_context().run, work)
+        context = contextvars.copy_context()
+        self._work = self._pool.submit(context.run, call_for_future, function, args, kwargs)
         result = await asyncio.wrap_future(self._work)
         # A lambda or a plain decorator around an async function hands back its coroutine.
         return await result if inspect.isawaitable(result) else result

@@ -79,6 +79,16 @@ async def test_its_error_function_gets_last_errors_and_signals_once(framework, s
     assert model.heard("tool") == ["Sorry: no such seat", "Sorry: down"]
 
 
+async def test_a_def_tool_that_raises_stop_iteration_does_not_hang(framework, sdk, model, start):
+    @sdk.function_tool(failure_error_function=lambda _, error: f"Sorry: {type(error).__name__}")
+    def find(seat: str) -> str:
+        return next(each for each in "AB" if each == seat)
+
+    model.says(call("find", seat="Z"), "No such seat.")
+    task = await (await start(Agent.from_openai_agents(framework.agent(find)))).send("Go")
+    assert (task.text, model.heard("tool")) == ("No such seat.", ["Sorry: RuntimeError"])
+
+
 @pytest.mark.parametrize("is_declared", [False, True])
 async def test_agents_that_are_handed_to_are_durable_too(framework, sdk, model, start, is_declared):
     billing = framework.agent(framework.tool(pay, approval=True), name="billing")
