@@ -135,7 +135,7 @@ def inspect(
         if not full and found.task.size > _LARGEST_TO_READ:
             return found, None, f"have {found.task.size:,} bytes, and are left out: add --full"
         try:
-            return found, await timeline.contents(opened, task_id), ""
+            return found, await timeline.contents(opened, found.task.id), ""
         except SetupError:  # What is left of a damaged task is still worth seeing.
             return found, None, "are damaged"
 

@@ -87,8 +87,7 @@ async def prepare(store: Store, task_id: str, *, skip_records: bool = False) -> 
         if await store.upkeep.failure(row.id) is None:
             raise SetupError(f"task {row.id} has been resumed or run again, as {successor}")
         return partial(_dismiss, store, row, successor)
-    await _read_failed(store, row, skip_records)
-    return partial(_resume_failed, store, row, skip_records)
+    return partial(_resume_failed, store, row, await _read_failed(store, row, skip_records))
 
 
 async def has_failed_undo(store: Store, row: TaskRow) -> bool:
@@ -202,8 +201,8 @@ def _load(row: OperationRow) -> Operation:
         raise _Refused("its records are damaged") from None
 
 
-async def _resume_failed(store: Store, row: TaskRow, skip_records: bool) -> str:
-    records, operations, replaced = await _read_failed(store, row, skip_records)
+async def _resume_failed(store: Store, row: TaskRow, failed: _Failed) -> str:
+    records, operations, replaced = failed
     _, task = await load(store, row.id)
     said = conversation_of(task)
     history = [each for each in said if not each.message_id.startswith(ASKED_AGAIN)]

@@ -251,7 +251,8 @@ def _wait_of(operation: OperationRow, where: Whereabouts) -> Wait:
 
 
 async def contents(store: Store, task_id: str) -> Contents:
-    row, task = await load(store, (await find(store, task_id)).id)
+    """`task_id` is as the store has it, not as someone typed it."""
+    row, task = await load(store, task_id)
     _hide_tokens(task)
     return Contents(_timed(conversation_of(task), row), task.status, task.artifacts[:])
 

@@ -81,7 +81,7 @@ class Views:
         if found.task.size <= _LARGEST_INLINE:
             # A task whose log is damaged is one that an operator needs to see.
             with suppress(SetupError):
-                contents = await timeline.contents(self._store, task_id)
+                contents = await timeline.contents(self._store, found.task.id)
         return visit.page(
             "task.html",
             timeline=found,
