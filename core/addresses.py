@@ -28,6 +28,10 @@ def is_wildcard(host: str) -> bool:
     return address.is_unspecified if address else not host
 
 
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def _as_resolvers_read(host: str) -> Address | None:
     """They also take short forms, such as 127.1 and 0."""
     with suppress(ValueError, OSError):

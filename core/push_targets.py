@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from yarl import URL
 
-from a2ad.core.addresses import Address, literal
+from a2ad.core.addresses import Address, host_and_port, literal
 from a2ad.core.errors import quoted
 
 _NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
@@ -104,6 +104,6 @@ class Policy:
         return any(each.covers(name, address, port) for each in self._allowances)
 
     def refusal(self, host: str, port: int) -> str:
-        place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        place = host_and_port(host, port)
         kind = "a private, loopback or link-local address" if self._public else "not a listed host"
         return f"{place} is {kind}; the server's operator can allow it with --push-allow {place}"

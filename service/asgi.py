@@ -10,13 +10,13 @@ from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import web
 
-from a2ad.core.addresses import is_loopback, literal
+from a2ad.core.addresses import host_and_port, is_loopback, literal
 from a2ad.core.errors import A2AError, InternalError, PermissionDenied, SetupError
 
 from . import forks
 from .api.agent import Agent
 from .auth.guard import Guard
-from .bindings.addresses import Addresses, MountedAddresses, host_and_port, mount_of_call
+from .bindings.addresses import Addresses, MountedAddresses, mount_of_call
 from .bindings.card import has_extended_card
 from .bindings.gateway.app import Gateway, error_response
 from .bindings.gateway.asgi import AsgiCall, Receive, Scope, Send

@@ -6,7 +6,7 @@ import socket
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from a2ad.core.addresses import is_wildcard
+from a2ad.core.addresses import host_and_port, is_wildcard
 from a2ad.core.errors import SetupError
 
 from ..settings import Settings, flag
@@ -14,10 +14,6 @@ from ..settings import Settings, flag
 _AUTHORITY = re.compile(
     r"([\w.-]{1,253}|\[[0-9a-f:.]{2,45}\])(:\d{1,5})?", re.ASCII | re.IGNORECASE
 )
-
-
-def host_and_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def listen(host: str, port: int, setting: str, *, shared: bool = False) -> socket.socket:

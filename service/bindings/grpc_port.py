@@ -6,12 +6,13 @@ import math
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from a2ad.core.addresses import host_and_port
 from a2ad.core.errors import SetupError
 from a2ad.core.methods import SERVICE
 
 from ..auth.sources import LONGEST_TOKEN
 from ..settings import Settings
-from .addresses import host_and_port, listen
+from .addresses import listen
 from .dispatch import Dispatcher
 from .reflection import add_reflection
 from .servicer import Servicer

@@ -1,6 +1,5 @@
 """Patterns that name callers, as access lists and grants of scopes write them."""
 
-import re
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
@@ -8,7 +7,7 @@ from pydantic_settings import NoDecode
 
 from a2ad.core.errors import quoted
 
-from .types import did_you_mean
+from .types import did_you_mean, split_commas
 
 EVERYONE = "*"
 """Every caller that has credentials."""
@@ -16,7 +15,7 @@ ANONYMOUS = "anonymous"
 SCOPE = "scope:"
 _PREFIXES = ["key:", "jwt:", "cert:", "mesh:", "custom:", SCOPE]
 # A certificate's subject has commas of its own: cert:CN=billing,O=Example\, Inc.
-_SEPARATOR = re.compile(r"(?<!\\),(?![\w.]+=)")
+_SEPARATOR = r"(?<!\\),(?![\w.]+=)"
 
 
 def check_pattern(pattern: str) -> str:
@@ -33,11 +32,7 @@ def check_pattern(pattern: str) -> str:
 
 
 def _patterns(value: object) -> object:
-    if isinstance(value, str):
-        value = [value]
-    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-        return [each.strip() for item in value for each in _SEPARATOR.split(item) if each.strip()]
-    return value
+    return split_commas(value, comma=_SEPARATOR)
 
 
 Pattern = Annotated[str, AfterValidator(check_pattern)]

@@ -1,6 +1,7 @@
 """Kinds of setting that people type: durations such as `90s` or `7d`, and lists with commas."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
@@ -51,11 +52,12 @@ def duration_as_typed(seconds: float) -> str:
     return f"{seconds / durations.SECONDS_IN[unit]:g}{unit}"
 
 
-def split_commas(value: object) -> object:
+def split_commas(value: object, *, comma: str = ",") -> object:
+    """`comma` is a pattern, for lists whose items may have commas of their own."""
     if isinstance(value, str):
         value = [value]
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-        return [piece.strip() for item in value for piece in item.split(",") if piece.strip()]
+        return [each.strip() for item in value for each in re.split(comma, item) if each.strip()]
     return value
 
 

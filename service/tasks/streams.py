@@ -63,7 +63,7 @@ class EventStream:
                 try:
                     await self._catch_up(self._feed)
                 except Unavailable as error:
-                    self._fail(error)
+                    self.end(error)
             else:
                 if self._memory:
                     self._memory.release()  # It may have been for events that were no news.
@@ -78,7 +78,10 @@ class EventStream:
 
     def end(self, error: A2AError) -> None:
         """Raise `error` after the events that are ready, unless those are its last."""
-        self._fail(error)
+        if self._feed:
+            is_cut_off = isinstance(error, Unavailable)
+            self._error = cut_off(self._feed.task_id, error) if is_cut_off else error
+            self._detach()
 
     def close(self) -> None:
         self._detach()
@@ -103,7 +106,7 @@ class EventStream:
             await memory.reserve_to_send(self, size)
             events, size = await feed.read(after)
         if events[0].seq > after + 1 if events else known > after:
-            self._fail(Unavailable("This stream fell behind the log; subscribe again"))
+            self.end(Unavailable("This stream fell behind the log; subscribe again"))
         elif self._feed:
             self._take(events)
             self._has_room = bool(memory and self._ready)
@@ -141,12 +144,6 @@ class EventStream:
             self._known = max(self._known, seq or 0)
             self._behind = True
             self._changed.set()
-
-    def _fail(self, error: A2AError) -> None:
-        if self._feed:
-            is_cut_off = isinstance(error, Unavailable)
-            self._error = cut_off(self._feed.task_id, error) if is_cut_off else error
-            self._detach()
 
 
 def _key(events: list[Event]) -> tuple[Event, Event]:
@@ -200,7 +197,7 @@ class Feeds:
         feed.news += 1
         stream._behind = not current
         if self._closed_with:
-            stream._fail(self._closed_with)
+            stream.end(self._closed_with)
         return stream
 
     def count_streams(self) -> int:
@@ -228,14 +225,14 @@ class Feeds:
     def fail_if_ahead(self, cursors: dict[EventStream, int], head: Head) -> None:
         """End the streams that had, before `head` was read, an event that a failover has lost."""
         for stream, cursor in cursors.items():
-            # A stream that had the real last event is over by now, and `_fail` leaves it alone.
+            # A stream that had the real last event is over by now, and `end` leaves it alone.
             if cursor > head.seq or (cursor == head.seq and head.ended):
-                stream._fail(Unavailable("The task store has lost this task's latest events"))
+                stream.end(Unavailable("The task store has lost this task's latest events"))
 
     def fail(self, task_id: str, error: A2AError) -> None:
         if feed := self.by_task.get(task_id):
             for stream in list(feed.streams):
-                stream._fail(error)
+                stream.end(error)
 
     def close(self, error: A2AError) -> None:
         self._closed_with = error

@@ -68,7 +68,7 @@ class Database:
     async def write(self, work: Work[T], *, aside: bool = False, size: int = 0) -> T:
         """`size` is the bytes that it stores. Large writes take turns, with small ones between."""
         if size <= LARGE_BYTES:
-            return await self._write(work, aside or size > LARGE_BYTES // 2)
+            return await self._write(work, aside)
 
         def if_there_is_room(db: sqlite3.Connection) -> T:
             self._check_room(db, size)

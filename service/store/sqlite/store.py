@@ -41,7 +41,7 @@ from .writes import COUNT_SIGNAL, NEW_REVISION, apply_signal, apply_write, chang
 
 T = TypeVar("T")
 
-# Past this many bytes, a read would hold up the event loop.
+# Past this many bytes, a read or a write would hold up the event loop.
 _LARGE = 512 * 1024
 _FEW_QUEUES = 100
 _UNOWNED = f"owned = 0, executing = 0, revision = {NEW_REVISION}"
@@ -163,8 +163,9 @@ class SqliteStore:
         return await self._db.write(write_in_vain, size=LARGE_BYTES + 1)
 
     async def signal(self, signal: Signal) -> WriteResult:
+        size = len(signal.value)
         return await self._db.write(
-            lambda db: apply_signal(db, signal, now_ms()), size=len(signal.value)
+            lambda db: apply_signal(db, signal, now_ms()), aside=size > _LARGE, size=size
         )
 
     async def load(self, task_ids: Sequence[str], largest: int = ANY_SIZE) -> list[StoredTask]:
