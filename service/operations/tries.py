@@ -69,7 +69,6 @@ class Tries:
         self.progress = progress
         self.error: Exception | None = None
         """That of the latest try. It is the original, if the try ran in this process."""
-        self.is_over = "value" in progress or progress.get("over", False)
         self._execution = execution
         self._operation = operation
         self._policy = policy
@@ -77,6 +76,10 @@ class Tries:
         self._function = function
         self._place: TakenPlace | None = None
         self._thread: Thread | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return "value" in self.progress or "over" in self.progress
 
     async def call(self, args: Any, kwargs: Any) -> Any:
         """Call the function, be it `def` or `async def`."""
@@ -192,7 +195,7 @@ class Tries:
         progress.pop("due", None)
         self._show(outcome)
         if "value" in outcome:
-            progress["value"], self.is_over = outcome["value"], True
+            progress["value"] = outcome["value"]
             # Stored only to run the step again, they would be rewritten at each stage of its undo.
             progress.get("undo", {}).pop("arguments", None)
             progress |= {key: outcome[key] for key in ("shown", "changes") if key in outcome}
@@ -204,7 +207,7 @@ class Tries:
             if outcome["retry"]:
                 progress["due"] = self._execution.node.clock.after(self._policy.pause(failures))
             else:
-                progress["over"] = self.is_over = True
+                progress["over"] = True
                 progress["last_error"] = outcome["error"]
         elif "unstarted" not in outcome:
             progress["unsure"], progress["cuts"] = True, progress.get("cuts", 0) + 1

@@ -85,7 +85,7 @@ class Node(Protocol):
     cleaners: Mapping[str, Cleaner]
     """By kind of operation."""
 
-    def spawn(self, work: Coroutine[Any, Any, None], name: str = "") -> Awaitable[None]: ...
+    def spawn(self, work: Coroutine[Any, Any, None], name: str = "") -> "asyncio.Task[None]": ...
 
     def protect(self, work_id: str, work: Coroutine[Any, Any, None]) -> None: ...
 
@@ -130,7 +130,7 @@ class Execution:
         raise NotImplementedError
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
-        return asyncio.ensure_future(self.node.spawn(work))
+        return self.node.spawn(work)
 
     @property
     def places(self) -> Places:

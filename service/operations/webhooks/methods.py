@@ -50,8 +50,8 @@ class Draft:
     config: Config
     target: str
     sealed: bytes
-    on_repeat: Callable[["Draft", str], Awaitable[None]] | None = None
-    on_answer: Callable[["Draft", str], Awaitable[None]] | None = None
+    on_repeat: Callable[["Draft", str], Awaitable[None]]
+    on_answer: Callable[["Draft", str], Awaitable[None]]
 
     def __call__(self, task_id: str, skipped: int) -> Webhook:
         return Webhook(
@@ -71,13 +71,11 @@ class Draft:
         return "webhook:" + hashlib.sha256("\n".join(self.config).encode()).hexdigest()[:32]
 
     async def fit_into(self, task_id: str) -> None:
-        if self.on_answer:
-            await self.on_answer(self, task_id)
+        await self.on_answer(self, task_id)
 
     async def repeated(self, task_id: str) -> None:
         """The send has turned out to repeat the one that made, or answered, this task."""
-        if self.on_repeat:
-            await self.on_repeat(self, task_id)
+        await self.on_repeat(self, task_id)
 
 
 class Webhooks:
@@ -120,11 +118,7 @@ class Webhooks:
 
     async def inline(self, request: pb.SendMessageRequest, call: Call) -> Draft:
         self._check_offered()
-        draft = await self._draft(
-            request.configuration.task_push_notification_config, call, _INLINE
-        )
-        draft.on_repeat, draft.on_answer = self._add_to_repeat, self._fit_into
-        return draft
+        return await self._draft(request.configuration.task_push_notification_config, call, _INLINE)
 
     async def _fit_into(self, draft: Draft, task_id: str) -> None:
         present = await self._present(task_id)
@@ -221,7 +215,8 @@ class Webhooks:
             raise invalid(f"{prefix}url", f"is refused: {refusal}") from None
         # Without granted scopes, since a grant can be taken back.
         owner = Owner(call.identify_again() if call.identify_again else call.caller, call.tenant)
-        return Draft(given.id, config, str(url.origin()), self._vault.seal(config, owner))
+        target, sealed = str(url.origin()), self._vault.seal(config, owner)
+        return Draft(given.id, config, target, sealed, self._add_to_repeat, self._fit_into)
 
     def _lock(self, task_id: str) -> asyncio.Lock:
         return self._adding.setdefault(task_id, asyncio.Lock())
