@@ -12,11 +12,12 @@ from a2ad.core.errors import SetupError, Unavailable
 from a2ad.core.lifecycle import CANCELED, INPUT_REQUIRED, SUBMITTED
 from a2ad.service.admin import dead_letters
 from a2ad.service.admin import tasks as admin
+from tests.support.durable import both_stores
 from tests.support.metrics import scrape
 from tests.support.sealing import new_key
 from tests.support.waiting import POLL, eventually, skip
 from tests.support.wire import text_of
-from tests.waits.kit import both_stores, held, owes_nothing, result
+from tests.waits.kit import held, owes_nothing, result
 
 undone = []
 

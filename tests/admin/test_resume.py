@@ -16,10 +16,11 @@ from a2ad.generated import a2a_pb2 as pb
 from a2ad.service.admin import resume as resuming
 from a2ad.service.store.contract import StoreUnavailable
 from a2ad.service.store.payloads import LASTING
+from tests.support.durable import both_stores
 from tests.support.servers import local_server
 from tests.support.waiting import TIMEOUT, eventually
 from tests.support.wire import open_wire, text_of
-from tests.waits.kit import also_replayed, both_stores, held, owes_nothing, post, result
+from tests.waits.kit import also_replayed, held, owes_nothing, post, result
 
 SKIP = "--skip-records"
 

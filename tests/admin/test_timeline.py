@@ -10,9 +10,10 @@ from a2ad import Failed, step
 from a2ad.core.errors import SetupError
 from a2ad.core.ids import now_ms
 from a2ad.service.store.payloads import LASTING
+from tests.support.durable import both_stores
 from tests.support.push_fixtures import inline
 from tests.support.waiting import eventually
-from tests.waits.kit import both_stores, post, result, suspended
+from tests.waits.kit import post, result, suspended
 
 SECRET = "hunter2-hunter2"
 

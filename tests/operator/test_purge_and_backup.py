@@ -10,8 +10,9 @@ import pytest
 
 from a2ad.core.errors import SetupError, TaskNotFound
 from a2ad.core.lifecycle import COMPLETED
+from tests.support.durable import on_postgres
 from tests.support.processes import a2ad, run_command
-from tests.support.push_fixtures import create, inline, postgres_only, sqlite_only
+from tests.support.push_fixtures import create, inline, sqlite_only
 from tests.support.waiting import eventually
 from tests.support.wire import message, text_of
 
@@ -118,7 +119,7 @@ async def test_a_backup_overwrites_nothing(start, command, store, tmp_path):
     assert await wire.get(task) == task
 
 
-@postgres_only
+@on_postgres
 async def test_backup_points_postgres_to_its_own_tool(start, command, tmp_path):
     await start()
     with pytest.raises(SetupError, match="pg_dump"):

@@ -8,8 +8,9 @@ from a2ad.service.operations.webhooks import worker
 from a2ad.service.store.postgres import PostgresStore
 from a2ad.service.store.postgres.lease import Lease
 from tests.store.kit import SKILLS, Heard, add, claim
+from tests.support.durable import on_postgres
 from tests.support.leases import MANUAL_LEASE, beat
-from tests.support.push_fixtures import create, inline, postgres_only
+from tests.support.push_fixtures import create, inline
 from tests.support.waiting import eventually
 
 HOUR, DAY = 3600, 86400
@@ -82,7 +83,7 @@ async def test_a_step_back_does_not_lengthen_a_retrys_pause(start, hook, step_st
     await hook.until_state(task)
 
 
-@postgres_only
+@on_postgres
 async def test_a_repeat_is_known_on_a_host_whose_clock_is_behind_the_databases(start, step_host):
     wire = await start()
     step_host(-2 * DAY)
@@ -98,7 +99,7 @@ async def node(stack, url, lease):
     return store
 
 
-@postgres_only
+@on_postgres
 async def test_a_dead_nodes_work_is_released_after_a_step_back(
     stack, store, step_store, monkeypatch
 ):
@@ -114,7 +115,7 @@ async def test_a_dead_nodes_work_is_released_after_a_step_back(
     assert [each.id for each in await eventually(lambda: claim(survivor))] == [row.id]
 
 
-@postgres_only
+@on_postgres
 async def test_a_step_forward_makes_no_live_node_look_dead(stack, store, step_store):
     first, second = [await node(stack, store, lease=MANUAL_LEASE) for _ in range(2)]
     row = await add(second)

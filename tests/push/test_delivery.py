@@ -17,15 +17,9 @@ from hypothesis import strategies as st
 from a2ad.core.lifecycle import CANCELED, COMPLETED, TERMINAL, WORKING
 from a2ad.service.operations.webhooks import resolver
 from a2ad.service.operations.webhooks.delivery import retry_pause
+from tests.support.durable import on_postgres
 from tests.support.leases import LONG_LEASE, expire_lease
-from tests.support.push_fixtures import (
-    create,
-    delete,
-    inline,
-    postgres_only,
-    settled,
-    sqlite_only,
-)
+from tests.support.push_fixtures import create, delete, inline, settled, sqlite_only
 from tests.support.receiver import hang
 from tests.support.waiting import TIMEOUT, eventually, skip
 from tests.support.wire import folded, text_of
@@ -275,7 +269,7 @@ async def test_nothing_is_sent_after_a_delete(start, hook, receiver):
     assert len(hook.calls) == 1
 
 
-@postgres_only
+@on_postgres
 @pytest.mark.parametrize("status", [200, 500])
 async def test_a_delete_on_another_replica_lets_only_the_call_in_flight_end(
     start, hook, receiver, status
@@ -298,7 +292,7 @@ async def test_a_delete_on_another_replica_lets_only_the_call_in_flight_end(
     assert len(hook.calls) == 1
 
 
-@postgres_only
+@on_postgres
 async def test_replicas_share_the_work_and_a_cancel_on_either_is_told(start, hook):
     wires = [await start(), await start()]
     options = {"skill": "wait", "wait": False, "configuration": inline(hook.url)}

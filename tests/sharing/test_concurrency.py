@@ -9,9 +9,10 @@ from a2ad.core.errors import ResourceExhausted
 from a2ad.core.lifecycle import COMPLETED, SUBMITTED, WORKING
 from a2ad.service.runtime import durable
 from tests.sharing.kit import send_all, states
+from tests.support.durable import both_stores, on_postgres
 from tests.support.servers import crash
 from tests.support.waiting import TIMEOUT, eventually, fast_forward, skip
-from tests.waits.kit import both_stores, held, postgres_only, result, suspended
+from tests.waits.kit import held, result, suspended
 
 
 def gated(gates, **options):
@@ -41,7 +42,7 @@ async def test_the_rest_wait_in_order_and_callers_take_turns(gates, callers):
     assert gates.most_inside == 1
 
 
-@postgres_only
+@on_postgres
 @pytest.mark.parametrize("width", [1, 3])
 async def test_it_is_exact_over_replicas_that_are_sent_tasks_at_once(gates, replica, width):
     wires = [await replica(gated(gates, concurrency=width)) for _ in range(2)]
@@ -77,7 +78,7 @@ async def test_the_next_starts_however_the_holder_goes(gates, callers, command, 
     assert gates.most_inside == 1
 
 
-@postgres_only
+@on_postgres
 async def test_a_cancel_on_another_replica_frees_the_place_only_once_the_run_stops(gates, replica):
     here, there = [await replica(gated(gates, concurrency=1)) for _ in range(2)]
     holder = await here.send("holder", wait=False)

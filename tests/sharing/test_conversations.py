@@ -13,9 +13,10 @@ from a2ad.core.lifecycle import CANCELED, COMPLETED, INPUT_REQUIRED, SUBMITTED, 
 from a2ad.generated import a2a_pb2 as pb
 from a2ad.service.store.payloads import SUCCESSOR
 from tests.sharing.kit import send_all, states
+from tests.support.durable import both_stores, on_postgres
 from tests.support.waiting import eventually
 from tests.support.wire import message, text_of
-from tests.waits.kit import both_stores, post, postgres_only, result, suspended
+from tests.waits.kit import post, result, suspended
 
 TALK = {"context_id": "talk"}
 
@@ -93,7 +94,7 @@ async def test_an_interrupt_needs_no_room_but_that_of_the_task_it_ends(chat, gat
         await wire.send("elsewhere")
 
 
-@postgres_only
+@on_postgres
 async def test_of_messages_to_several_replicas_at_once_all_but_one_are_rejected(chat, replica):
     chat("reject")
     wires = [await replica(), await replica()]

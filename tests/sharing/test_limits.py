@@ -12,16 +12,10 @@ from a2ad.service.runtime.threads import Thread
 from a2ad.service.store.contract import Signal
 from a2ad.service.tasks.places import skill_lane
 from tests.sharing.kit import Gates, send_all
+from tests.support.durable import both_stores, on_postgres
 from tests.support.servers import crash
 from tests.support.waiting import POLL, TIMEOUT, eventually, skip
-from tests.waits.kit import (
-    also_replayed,
-    both_stores,
-    owes_nothing,
-    postgres_only,
-    result,
-    suspended,
-)
+from tests.waits.kit import also_replayed, owes_nothing, result, suspended
 
 ONE = Limit("one", 1)
 bank = Gates()
@@ -79,7 +73,7 @@ async def test_steps_wait_in_order_without_memory_or_a_running_place(calling, ga
     assert gates.most_inside == 1
 
 
-@postgres_only
+@on_postgres
 @also_replayed
 async def test_it_is_exact_over_replicas_and_branches(agent, gates, replica):
     @step(limit=Limit("three", 3))

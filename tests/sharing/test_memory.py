@@ -9,8 +9,9 @@ from a2ad import step
 from a2ad.core.errors import InternalError
 from a2ad.core.ids import now_ms
 from a2ad.core.lifecycle import FAILED
+from tests.support.durable import both_stores, on_postgres
 from tests.support.wire import text_of
-from tests.waits.kit import also_replayed, both_stores, failure, postgres_only, result
+from tests.waits.kit import also_replayed, failure, result
 
 TALK = {"context_id": "talk"}
 
@@ -31,7 +32,7 @@ def cart(agent, durable):
         return items
 
 
-@postgres_only
+@on_postgres
 async def test_no_update_is_lost_over_replicas(cart, replica):
     wires = [await replica(), await replica()]
     tasks = await asyncio.gather(*(wire.send("x", **TALK) for wire in wires * 6))

@@ -11,8 +11,9 @@ from a2ad.core.errors import ResourceExhausted
 from a2ad.core.lifecycle import COMPLETED, SUBMITTED, WORKING
 from a2ad.service.runtime.room import Room
 from tests.sharing.kit import send_all, states
+from tests.support.durable import both_stores
 from tests.support.waiting import eventually
-from tests.waits.kit import both_stores, result
+from tests.waits.kit import result
 
 
 def fill(room, user):

@@ -5,8 +5,9 @@ import asyncio
 from a2ad import step
 from a2ad.core.lifecycle import COMPLETED, SUBMITTED, WORKING
 from tests.sharing.kit import send_all, states
+from tests.support.durable import on_postgres
 from tests.support.waiting import TIMEOUT, eventually, skip
-from tests.waits.kit import postgres_only, request, result
+from tests.waits.kit import request, result
 
 
 async def test_hung_threads_are_replaced_up_to_a_bound_and_then_the_server_says_so(
@@ -103,7 +104,7 @@ async def test_waiting_for_a_thread_is_no_part_of_a_steps_timeout(agent, gates, 
     assert await result(wire, task) == "done"
 
 
-@postgres_only
+@on_postgres
 async def test_a_task_without_a_thread_is_queued_for_any_replica(agent, gates, replica):
     agent.skill(lambda run: gates.block(run.text), id="work")
     wire = await replica(threads=1)

@@ -23,7 +23,6 @@ def store(request, store):
 
 
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
-postgres_only = pytest.mark.parametrize("store", ["postgres"], indirect=True)
 
 
 @pytest.fixture

@@ -5,14 +5,11 @@ import pytest
 from a2ad import Agent, Server
 from a2ad.core import durations
 from a2ad.testing import MovableClock
+from tests.support.durable import store
 from tests.support.servers import copy_empty_store, crash
 from tests.support.waiting import TIMEOUT, skip
 
-
-@pytest.fixture
-def store(request, store):
-    is_postgres = getattr(request, "param", "") == "postgres"
-    return request.getfixturevalue("postgres_store") if is_postgres else store
+__all__ = ["store"]
 
 
 @pytest.fixture

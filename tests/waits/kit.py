@@ -10,8 +10,6 @@ from tests.support.waiting import eventually
 from tests.support.wire import text_of
 
 also_replayed = pytest.mark.parametrize("replay", [False, True], ids=["live", "replayed"])
-both_stores = pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
-postgres_only = pytest.mark.parametrize("store", ["postgres"], indirect=True)
 
 
 async def request(method, url, **options):

@@ -13,18 +13,9 @@ from a2ad import Agent, Failed
 from a2ad.core.lifecycle import WORKING
 from a2ad.service.operations.callbacks import Post
 from tests.core.fuzzing import drawn, spliced
+from tests.support.durable import both_stores, on_postgres
 from tests.support.json_strategies import damaged
-from tests.waits.kit import (
-    also_replayed,
-    both_stores,
-    failure,
-    json_lines,
-    post,
-    postgres_only,
-    request,
-    result,
-    suspended,
-)
+from tests.waits.kit import also_replayed, failure, json_lines, post, request, result, suspended
 
 YES, NO = {"approved": True}, {"approved": False}
 
@@ -252,7 +243,7 @@ async def test_a_replay_at_another_address_gets_the_same_url(agent, boot, begin,
     assert (await result(wire, task), urls.qsize()) == (url, 0)
 
 
-@postgres_only
+@on_postgres
 async def test_a_post_to_one_replica_wakes_a_run_that_is_in_memory_on_another(agent, replica, urls):
     @agent.skill(durable=True)
     async def skill(run):

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from tests.support.durable import both_stores
 from tests.support.leases import LONG_LEASE, expire_lease
 from tests.support.waiting import eventually
-from tests.waits.kit import both_stores, post, result
+from tests.waits.kit import post, result
 
 AGENT = Path(__file__).with_name("waiting_agent.py")
 

@@ -9,11 +9,11 @@ import pytest
 from a2ad import Failed, Rejected, step
 from a2ad.core.lifecycle import STATES
 from a2ad.service.store.contract import Signal, StoreUnavailable
-from tests.support.durable import forever
+from tests.support.durable import both_stores, forever
 from tests.support.metrics import scrape
 from tests.support.servers import crash
 from tests.support.waiting import eventually
-from tests.waits.kit import also_replayed, both_stores, held, owes_nothing, result, suspended
+from tests.waits.kit import also_replayed, held, owes_nothing, result, suspended
 
 WAITING, AGE = "a2ad_waiting_tasks", "a2ad_queue_age_seconds"
 TRIES, LATENESS = "a2ad_step_tries_total", "a2ad_timer_lateness_seconds"

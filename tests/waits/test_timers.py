@@ -14,11 +14,12 @@ from a2ad.core.lifecycle import CANCELED, COMPLETED, FAILED, INPUT_REQUIRED, WOR
 from a2ad.service.api.run import handle_of
 from a2ad.service.runtime import durable
 from a2ad.service.runtime.clock import Clock
+from tests.support.durable import both_stores
 from tests.support.push_fixtures import inline
 from tests.support.receiver import Receiver
 from tests.support.waiting import TIMEOUT, eventually
 from tests.support.wire import folded, state_of, text_of
-from tests.waits.kit import also_replayed, both_stores, failure, post, result, suspended
+from tests.waits.kit import also_replayed, failure, post, result, suspended
 
 
 @pytest.fixture

@@ -15,17 +15,16 @@ from a2ad import Failed, InputRequired, Rejected, Run, step
 from a2ad.core.errors import SetupError
 from a2ad.core.lifecycle import CANCELED, COMPLETED, FAILED, REJECTED, WORKING
 from a2ad.service.api.run import handle_of
+from tests.support.durable import both_stores, on_postgres
 from tests.support.waiting import TIMEOUT, eventually
 from tests.support.wire import send_request, text_of
 from tests.waits.kit import (
     also_replayed,
-    both_stores,
     failure,
     held,
     json_lines,
     owes_nothing,
     post,
-    postgres_only,
     result,
     suspended,
 )
@@ -221,7 +220,7 @@ async def test_a_step_in_flight_at_a_cancel_finishes_and_is_undone_first(shop, b
     await eventually(has_no_records)
 
 
-@postgres_only
+@on_postgres
 async def test_a_cancel_on_another_replica_lets_the_step_finish_and_undoes_it_once(shop, replica):
     gate, here, there = bank.block("pay b"), await replica(), await replica()
     task = await here.send("a b c", wait=False)
@@ -523,7 +522,7 @@ async def skill(run):
 """
 
 
-@postgres_only
+@on_postgres
 async def test_a_new_replica_takes_over_what_an_old_one_cannot_run(
     agent, replica, spawn, dial, tmp_path
 ):
